@@ -1,0 +1,1 @@
+"""The veildex server. Programs use it through `veildex.open` and `veildex serve`."""
