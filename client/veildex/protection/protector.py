@@ -1,0 +1,251 @@
+"""From embeddings to templates: the steps that all schemes share, and the format that records them."""
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from veildex import hints, limits
+from veildex.errors import FormatMismatchError, InvalidInputError
+from veildex.protection import center as centers
+from veildex.protection.arithmetic import Rows, chunks, rotate
+from veildex.protection.biohash import BioHash
+from veildex.protection.embeddings import as_rows, unit_rows
+from veildex.protection.iom_grp import IomGrp
+from veildex.protection.iom_urp import IomUrp
+from veildex.protection.key import Key
+from veildex.protection.scheme import BATCH_VALUES, Scheme, Symbols, pack
+from veildex.protection.sign import Sign
+from veildex.templates import TemplateFormat, Templates
+
+Secret = Key | bytes | str
+
+SCHEMES: Mapping[str, type[Scheme]] = {each.name: each for each in (BioHash, IomGrp, IomUrp, Sign)}
+
+_CENTER_CHECK = "center_check"
+_HINTED_DIMENSION_MIN = 64  # Below it, biohash's projections are too far from independent normals.
+
+
+class Protector:
+    """Makes templates of one format. It never changes, so threads may share it.
+
+    `bits` is the width of a `biohash` template, 2,048 unless given. `center` is the mean of many people's
+    unit embeddings. With `per_subject`, each call needs the subject's `secret`.
+    """
+
+    def __init__(
+        self,
+        key: Key | None,
+        *,
+        dimension: int,
+        scheme: str | type[Scheme] = "biohash",
+        bits: int | None = None,
+        model: str = "",
+        center: ArrayLike | None = None,
+        per_subject: bool = False,
+        **parameters: int,
+    ) -> None:
+        kind = _scheme_class(scheme)
+        dimension = limits.within("dimension", dimension, 2, limits.DIMENSION_MAX)
+        parameters = _with_defaults(kind, parameters if bits is None else {"bits": bits, **parameters})
+        if not isinstance(model, str):
+            raise InvalidInputError(f"expected the model's name as text, received {type(model).__name__}")
+        _check_key(kind, key)
+        if not kind.keyed and (center is not None or per_subject):
+            raise InvalidInputError(f"center and per_subject need a key, which {kind.name!r} does not take")
+        self._key = key or Key(bytes(32))
+        self._center = None if center is None else centers.checked(center, dimension)
+        build: Any = kind  # Each scheme has a signature of its own.
+        self._scheme: Scheme = build(Key(self._key.stream(32, "scheme", kind.name)), dimension, **parameters)
+        # The server has a model of hints for these two alone, and not for a plug-in derived from them.
+        hinted = kind is IomGrp or (kind is BioHash and dimension >= _HINTED_DIMENSION_MIN)
+        self._hinted = self._scheme if hinted and isinstance(self._scheme, BioHash | IomGrp) else None
+        if self._center is not None:
+            parameters[_CENTER_CHECK] = centers.digest(self._center)
+        self.format = TemplateFormat(
+            scheme=kind.name,
+            bits=self._scheme.symbols * self._scheme.symbol_bits,
+            symbol_bits=self._scheme.symbol_bits,
+            dimension=dimension,
+            model=model,
+            key_id=key.id if key else "",
+            parameters=parameters,
+            center=b"" if self._center is None else centers.encrypt(self._center, self._key),
+            per_subject=bool(per_subject),
+        )
+
+    @classmethod
+    def for_format(
+        cls, key: Key | None, format: TemplateFormat, *, scheme: type[Scheme] | None = None
+    ) -> Self:
+        """Rebuild the protector behind one of `gallery.formats`. A plug-in's format needs its class."""
+        if not isinstance(format, TemplateFormat):
+            raise InvalidInputError(f"expected one TemplateFormat, received {type(format).__name__}")
+        if format.scheme == "external":
+            raise InvalidInputError(
+                f"templates of {format.model!r} are made outside veildex; wrap them in Templates(bits, format)"
+            )
+        if format.parts:
+            raise InvalidInputError(
+                "a fused format has a protector for each of format.parts; join their templates with fuse()"
+            )
+        kind = _scheme_class(scheme or format.scheme)
+        if kind.name != format.scheme:
+            raise FormatMismatchError(f"expected the scheme {format.scheme!r}, received {kind.name!r}")
+        _check_key(kind, key)
+        if key and key.id != format.key_id:
+            raise FormatMismatchError(
+                f"wrong key: expected key {format.key_id!r}, received {key.id!r}; "
+                "load the key that this gallery's templates were made with"
+            )
+        protector = cls(
+            key,
+            dimension=format.dimension,
+            scheme=kind,
+            model=format.model,
+            center=centers.decrypt(format.center, key) if key and format.center else None,
+            per_subject=format.per_subject,
+            **{name: value for name, value in format.parameters.items() if name != _CENTER_CHECK},
+        )
+        if protector.format != format:
+            raise FormatMismatchError(f"cannot rebuild the format: {format.differences(protector.format)}")
+        return protector
+
+    @property
+    def center(self) -> Rows | None:
+        """The centre in the clear, to carry over to a protector with a new key."""
+        return self._center
+
+    def protect(self, embeddings: ArrayLike, *, secret: Secret | Iterable[Secret] | None = None) -> Templates:
+        """Templates to enrol, from one embedding or a 2-D array. `secret` is one for all, or one a row."""
+        return self._templates(embeddings, secret, None)
+
+    def probe(self, embeddings: ArrayLike, *, secret: Secret | Iterable[Secret] | None = None) -> Templates:
+        """The same bits as `protect` gives, with hints for approximate search if the scheme has them."""
+        return self._templates(embeddings, secret, self._hinted)
+
+    def threshold(
+        self, *, cosine_similarity: float | None = None, cosine_distance: float | None = None
+    ) -> int:
+        """The distance to expect between the templates of two embeddings, as the model compares them."""
+        if (cosine_similarity is None) == (cosine_distance is None):
+            raise InvalidInputError("expected exactly one of cosine_similarity and cosine_distance")
+        if cosine_distance is None:
+            similarity = _real("cosine_similarity", cosine_similarity, -1, 1)
+        else:
+            similarity = 1 - _real("cosine_distance", cosine_distance, 0, 2)
+        if self._center is not None:
+            shared = centers.length(self._center) ** 2
+            similarity = max(-1.0, (similarity - shared) / (1 - shared))
+        return round(self._scheme.expected_distance(similarity))
+
+    def _templates(self, embeddings: ArrayLike, secret: object, hinted: BioHash | IomGrp | None) -> Templates:
+        format = self.format
+        rows = as_rows(embeddings, format.dimension)
+        secrets = self._secrets(secret, len(rows))
+        bits = np.empty((len(rows), format.row_bytes), np.uint8)
+        bands = np.empty((len(rows) if hinted else 0, format.symbols), np.uint8)
+        for chunk in chunks(len(rows), self._scheme.row_values, BATCH_VALUES):
+            unit = unit_rows(rows[chunk], self._center, chunk.start)
+            if secrets:
+                unit = rotate(unit, self._key, "subject", secrets[chunk])
+            if hinted:
+                symbols, margins = hinted.encode_with_margins(unit)
+                bands[chunk] = hints.from_margins(margins)
+            else:
+                symbols = self._encode(unit)
+            bits[chunk] = pack(symbols, format.symbol_bits)
+        return Templates(bits, format, bands if hinted else None)
+
+    def _encode(self, unit: Rows) -> Symbols:
+        """Hold a plug-in to its word, since packing would silently cut a symbol that is too wide."""
+        symbols = np.asarray(self._scheme.encode(unit))
+        shape, end = (len(unit), self.format.symbols), 1 << self.format.symbol_bits
+        kind = symbols.dtype.kind
+        if symbols.shape == shape and (
+            kind == "b" or (kind in "iu" and 0 <= symbols.min() <= symbols.max() < end)
+        ):
+            return symbols
+        raise InvalidInputError(
+            f"expected {self.format.scheme!r} to encode an array of shape {shape} with integers from 0 to "
+            f"{end - 1}, received {symbols.dtype} values of shape {symbols.shape}"
+        )
+
+    def _secrets(self, secret: object, rows: int) -> Sequence[Secret]:
+        """A secret for each row, or none at all."""
+        if not self.format.per_subject:
+            if secret is not None:
+                raise InvalidInputError("a secret would be ignored, as this format is not per_subject")
+            return ()
+        if secret is None:
+            raise InvalidInputError("this format is per_subject; pass the subject's secret as secret=")
+        secrets = (
+            list(secret)
+            if isinstance(secret, Iterable) and not isinstance(secret, Secret)
+            else [secret] * rows
+        )
+        if len(secrets) != rows:
+            raise InvalidInputError(
+                f"expected one secret, or one for each of {rows} rows, received {len(secrets)}"
+            )
+        for row, each in enumerate(secrets):
+            if not isinstance(each, Secret) or not each:
+                raise InvalidInputError(
+                    f"expected the secret of row {row} as a Key, bytes or text, and not empty"
+                )
+        return secrets
+
+    def __repr__(self) -> str:
+        return f"<Protector: {self.format.scheme}, {self.format.dimension} dimensions to {self.format.bits} bits>"
+
+
+def _scheme_class(scheme: object) -> type[Scheme]:
+    if isinstance(scheme, str) and scheme in SCHEMES:
+        return SCHEMES[scheme]
+    if not (isinstance(scheme, type) and issubclass(scheme, Scheme)):
+        raise InvalidInputError(
+            f"expected one of the schemes {', '.join(SCHEMES)}, received {scheme!r}; "
+            "for a plug-in, pass its subclass of Scheme as scheme="
+        )
+    name = getattr(scheme, "name", None)
+    if not isinstance(name, str) or name in ("external", "fused") or SCHEMES.get(name, scheme) is not scheme:
+        raise InvalidInputError(
+            f"{scheme.__name__} needs a `name` that veildex does not use, received {name!r}"
+        )
+    return scheme
+
+
+def _with_defaults(kind: type[Scheme], given: Mapping[str, int]) -> dict[str, int]:
+    """Every parameter of the scheme, so that a format does not depend on one release's defaults."""
+    declared = inspect.signature(kind).parameters.values()
+    defaults = {
+        each.name: None if each.default is each.empty else each.default
+        for each in declared
+        if each.kind is each.KEYWORD_ONLY
+    }
+    if unknown := given.keys() - defaults.keys():
+        raise InvalidInputError(
+            f"the scheme {kind.name!r} takes {', '.join(defaults) or 'no parameters'}, "
+            f"received {', '.join(sorted(unknown))}"
+        )
+    values = {**defaults, **given}
+    return {name: limits.within(name, value, -(1 << 31), (1 << 31) - 1) for name, value in values.items()}
+
+
+def _check_key(kind: type[Scheme], key: object) -> None:
+    if kind.keyed and not isinstance(key, Key):
+        raise InvalidInputError(
+            f"the scheme {kind.name!r} expected a Key, received {type(key).__name__}; "
+            "use Key.generate() or Key.load()"
+        )
+    if not kind.keyed and key is not None:
+        raise InvalidInputError(f"the scheme {kind.name!r} protects nothing and takes no key; pass key=None")
+
+
+def _real(name: str, value: object, low: int, high: int) -> float:
+    if not isinstance(value, Real) or not low <= float(value) <= high:
+        raise InvalidInputError(f"{name} must be a number from {low} to {high}, received {value!r}")
+    return float(value)
