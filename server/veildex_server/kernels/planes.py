@@ -1,0 +1,273 @@
+"""Bit planes: make them from rows, and use them to rule out 512 rows an instruction.
+
+A block's planes come in stripes of `stripe_rows` rows. A stripe has a plane for each bit of the
+template, then one for each binary digit of half the row's weight (its number of ones), lowest first.
+Row r of a stripe is bit r of the plane, counted from the low end of its first byte. A plane takes
+`plane_bytes`: whole vectors, so every load stays inside it, and an odd number, to spread cache sets.
+
+Every filter counts, for each row, the chosen symbols in which it differs from the probe, and compares
+in full the rows whose count stays within a bound. Only the symbols and the bound differ.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from veildex_server.kernels.jit import INT, Ints, Words, inner, kernel, signed, writes
+from veildex_server.kernels.job import BITS_READ, SCANNED, Probe, compare_rows, is_hidden, prefetch_row
+from veildex_server.kernels.machine import (
+    PASS_PLANES,
+    VECTOR_BYTES,
+    VECTOR_LANES,
+    add_planes,
+    both,
+    either,
+    load,
+    lowest_bit,
+    pass_at,
+    peek,
+    popcount,
+    prefetch,
+    splat,
+    store,
+    words_with_zeros,
+    xor,
+)
+from veildex_server.kernels.rows import ROWS, bit_of
+
+STRIPE_ROWS_MAX = 65_536
+_AHEAD_BYTES = 512  # how far ahead each plane is prefetched; half or double that measured 10% slower
+_SURVIVORS_MAX = 256  # held back before they are compared, so that their rows have time to arrive
+_PLANES_ROWS_MIN = 64  # a shorter range is quicker row by row
+
+# A thread's scratch memory, as offsets in words. It starts zeroed, on a cache line.
+_PLANE_WORDS = STRIPE_ROWS_MAX // 64 + 8
+_PLANES, _FLIPS, _AHEAD, _SURVIVORS = (part * PASS_PLANES for part in range(4))
+_ZEROS = _SURVIVORS + _SURVIVORS_MAX + VECTOR_LANES
+_MISMATCHES = _ZEROS + _PLANE_WORDS
+_COUNTERS = _MISMATCHES + PASS_PLANES * _PLANE_WORDS
+SCRATCH_WORDS = _COUNTERS + 17 * _PLANE_WORDS
+
+# A probe's picks: its weight, then the symbols for the exact filter, then those for the sieve.
+WEIGHT, EXACT = range(2)
+
+
+def stripe_shape(count: int, bits: int) -> tuple[int, int, int]:
+    """For a block of `count` rows: the rows in a stripe, its planes, and the bytes in a plane."""
+    stripes = -(-count // STRIPE_ROWS_MAX)
+    vectors = -(-count // (stripes * VECTOR_LANES))
+    return vectors * VECTOR_LANES, bits + (bits // 2).bit_length(), (vectors | 1) * VECTOR_BYTES
+
+
+@inner
+def _bit_length(number: int) -> int:
+    length = 0
+    while number >> length:
+        length += 1
+    return length
+
+
+@inner
+def _transpose(square: Words) -> None:
+    """Transpose eight 64 x 64 bit matrices, word i of matrix m being `square[8 * i + m]`."""
+    step, mask = 32, np.uint64(0xFFFFFFFF)
+    while step:
+        for group in range(0, 512, 16 * step):
+            low, high = square[group : group + 8 * step], square[group + 8 * step : group + 16 * step]
+            for at in range(8 * step):
+                swapped = (low[at] >> np.uint64(step) ^ high[at]) & mask
+                low[at] ^= swapped << np.uint64(step)
+                high[at] ^= swapped
+        step >>= 1
+        mask ^= mask << np.uint64(step)
+
+
+@kernel(ROWS, INT, writes(np.uint64, 2))
+def slice_stripe(rows: Words, bits: int, planes: Words) -> None:
+    """Fill a zeroed stripe, of shape (planes, words in a plane), from its rows."""
+    square, weights = np.empty(512, np.uint64), np.empty(VECTOR_LANES, np.uint64)
+    for first in range(0, len(rows), VECTOR_LANES):
+        weights[:] = 0
+        for word in range(rows.shape[1] + 1):
+            square[:] = 0
+            for lane in range(min(VECTOR_LANES, len(rows) - first)):
+                if word < rows.shape[1]:
+                    value = rows[first + lane, word]
+                    weights[lane] += np.uint64(popcount(value))
+                else:
+                    value = weights[lane] >> np.uint64(1)
+                square[(lane & 63) * 8 + (lane >> 6)] = value
+            _transpose(square)
+            for bit in range(64):
+                plane, end = (
+                    (word * 64 + (bit ^ 7), bits) if word < rows.shape[1] else (bits + bit, len(planes))
+                )
+                if plane < end:
+                    for part in range(8):
+                        planes[plane, (first >> 6) + part] = square[bit * 8 + part]
+
+
+@inner
+def _mark_mismatches(
+    probe: Probe, symbol: int, after: int, start: int, plane_bytes: int, length: int, to: int
+) -> None:
+    """Write a plane that has a 1 where a row's symbol is not the probe's; `after` is the next symbol."""
+    symbol_bits = probe.settings.symbol_bits
+    first = start + symbol * symbol_bits * plane_bytes
+    value = 0
+    for bit in range(symbol_bits):
+        value |= bit_of(probe.words, symbol * symbol_bits + bit) << bit
+    reach = min(4 * _AHEAD_BYTES, length)
+    for offset in range(0, length, VECTOR_BYTES):
+        ahead = (
+            reach
+            if offset + reach < length
+            else reach - length + (after - symbol) * symbol_bits * plane_bytes
+        )
+        differs = splat(0)
+        for bit in range(symbol_bits):
+            at = first + bit * plane_bytes + offset
+            prefetch(at + ahead)
+            differs = either(differs, xor(load(at), splat(-(value >> bit & 1))))
+        store(to + offset, differs)
+
+
+@inner
+def _filter(
+    probe: Probe, index: int, first: int, end: int, symbols: Any, bound: int, weight_sign: int, scratch: Ints
+) -> None:
+    """Compare the rows of a range, within one stripe, that differ in at most `bound` of `symbols`.
+
+    With `weight_sign` 1 a row's half weight counts towards the bound too, and with -1 its complement.
+    """
+    segment, bits, symbol_bits = probe.segments[index], probe.settings.bits, probe.settings.symbol_bits
+    plane_bytes, memory = segment.plane_bytes, signed(scratch.ctypes.data)
+    weight_digits = _bit_length(bits >> 1)
+    stripe_bytes = (bits + weight_digits) * plane_bytes
+    base_row = first - first % VECTOR_LANES
+    start = (
+        segment.planes + base_row // segment.stripe_rows * stripe_bytes + base_row % segment.stripe_rows // 8
+    )
+    length = (end - base_row + VECTOR_LANES - 1) // VECTOR_LANES * VECTOR_BYTES
+    weights, hidden = start + bits * plane_bytes, segment.hidden and segment.hidden + base_row // 8
+    weight_digits *= abs(weight_sign)
+    # A counter starts so that it overflows just past the bound. The overflow, its last vector, sticks.
+    depth = max(4, weight_digits, _bit_length(bound))
+    bias, overflow_at = (1 << depth) - 1 - bound, depth * VECTOR_BYTES
+    width, survivors, reach = len(symbols), 0, min(_AHEAD_BYTES, length)
+    passes = max((width + PASS_PLANES - 1) // PASS_PLANES, 1)
+
+    for number in range(passes):
+        for slot in range(PASS_PLANES):
+            pick = number * PASS_PLANES + slot
+            plane, flip = memory + 8 * _ZEROS, 0
+            if pick < width and symbol_bits == 1:
+                plane, flip = start + symbols[pick] * plane_bytes, -bit_of(probe.words, symbols[pick])
+            elif pick < width:
+                plane = memory + 8 * (_MISMATCHES + slot * _PLANE_WORDS)
+                after = symbols[min(pick + 1, width - 1)]
+                _mark_mismatches(probe, symbols[pick], after, start, plane_bytes, length, plane)
+            scratch[_PLANES + slot], scratch[_FLIPS + slot], scratch[_AHEAD + slot] = (
+                plane,
+                flip,
+                plane + reach,
+            )
+        planes, flips = pass_at(memory + 8 * _PLANES), pass_at(memory + 8 * _FLIPS)
+        counter = memory + 8 * _COUNTERS
+
+        for low, high in ((0, length - reach), (length - reach, length)):
+            if high == length and symbol_bits == 1:  # Near the planes' end, prefetch the next pass's start.
+                wrap = number + 1 == passes
+                for slot in range(min(PASS_PLANES, width)):
+                    pick = slot if wrap else min((number + 1) * PASS_PLANES + slot, width - 1)
+                    scratch[_AHEAD + slot] = start + wrap * stripe_bytes + symbols[pick] * plane_bytes - low
+            ahead = pass_at(memory + 8 * _AHEAD)
+            for offset in range(low, high, VECTOR_BYTES):
+                if number == 0:
+                    carry = splat(0)
+                    for level in range(depth):
+                        digit = splat(-(bias >> level & 1))
+                        weight = splat(0)
+                        if level < weight_digits:
+                            at = weights + level * plane_bytes + offset
+                            prefetch(at + _AHEAD_BYTES)
+                            weight = xor(load(at), splat(weight_sign >> 1))
+                        partial = xor(digit, weight)
+                        store(counter + level * VECTOR_BYTES, xor(partial, carry))
+                        carry = either(both(digit, weight), both(partial, carry))
+                    store(counter + overflow_at, either(carry, load(hidden + offset)) if hidden else carry)
+
+                carry = add_planes(planes, flips, ahead, offset, counter)
+                for at in range(counter + 4 * VECTOR_BYTES, counter + overflow_at, VECTOR_BYTES):
+                    digit = load(at)
+                    store(at, xor(digit, carry))
+                    carry = both(digit, carry)
+                overflow = either(load(counter + overflow_at), carry)
+                store(counter + overflow_at, overflow)
+
+                open_words = words_with_zeros(overflow) if number + 1 == passes else 0
+                while open_words:
+                    word = lowest_bit(open_words)
+                    open_words &= open_words - 1
+                    lanes = ~peek(counter + overflow_at + 8 * word)
+                    while lanes:
+                        row = base_row + offset * 8 + word * 64 + lowest_bit(lanes)
+                        lanes &= lanes - 1
+                        if first <= row < end:
+                            prefetch_row(segment, row, len(probe.words))
+                            scratch[_SURVIVORS + survivors] = row
+                            survivors += 1
+                    if survivors >= _SURVIVORS_MAX:
+                        compare_rows(probe, index, scratch[_SURVIVORS : _SURVIVORS + survivors])
+                        survivors = 0
+                counter += overflow_at + VECTOR_BYTES
+    compare_rows(probe, index, scratch[_SURVIVORS : _SURVIVORS + survivors])
+    probe.tally[BITS_READ] += (end - first) * (width * symbol_bits + weight_digits)
+
+
+@inner
+def scan_rows(probe: Probe, index: int, first: int, end: int, scratch: Ints) -> None:
+    """Compare every visible row of a range in full."""
+    for low in range(first, end, _SURVIVORS_MAX):
+        visible = _SURVIVORS
+        for row in range(low, min(low + _SURVIVORS_MAX, end)):
+            scratch[visible] = row
+            visible += not is_hidden(probe.segments[index], row)
+        compare_rows(probe, index, scratch[_SURVIVORS:visible])
+
+
+@inner
+def scan(probe: Probe, index: int, first: int, end: int, filters: Any, picks: Any, scratch: Ints) -> None:
+    """Search a range of a segment's rows with the filter that suits the radius as it tightens."""
+    segment, bits, symbol_bits = probe.segments[index], probe.settings.bits, probe.settings.symbol_bits
+    if not segment.planes or end - first < _PLANES_ROWS_MIN:
+        scan_rows(probe, index, first, end, scratch)
+        return
+    symbols, weight = bits // symbol_bits, signed(picks[WEIGHT])
+    while first < end:
+        radius = probe.radius[0]
+        chosen = filters[radius]
+        stop = min(end, (first // segment.stripe_rows + 1) * segment.stripe_rows)
+        if probe.settings.radius == symbols:  # With no threshold, short ranges find a radius first.
+            stop = min(stop, first - first % VECTOR_LANES + VECTOR_LANES * (1 + probe.tally[SCANNED] // 192))
+        if chosen.width:
+            at, width, bound, sign = EXACT + symbols, chosen.width, chosen.allowed, 0
+        elif symbol_bits > 1:
+            at, width, bound, sign = EXACT, symbols - chosen.skipped, radius, 0
+        else:
+            # distance = 2 x (mismatches under the probe's ones) + row's weight - probe's weight, and the
+            # same holds for zeros with the weights swapped. So the rarer half of the planes decides, and
+            # a part of that half gives a lower bound.
+            rarer = min(weight, bits - weight)
+            at, width = (
+                EXACT,
+                min(max(rarer - chosen.skipped + 3, 0) & ~7, rarer) if chosen.skipped else rarer,
+            )
+            if rarer == weight:
+                bound, sign = (radius + weight) >> 1, 1
+            else:
+                bound, sign = ((radius - weight + 1) >> 1) + (1 << _bit_length(bits >> 1)) - 1, -1
+        if bound >= 0:
+            _filter(probe, index, first, stop, picks[at : at + width], bound, sign, scratch)
+        probe.tally[SCANNED] += stop - first
+        first = stop
