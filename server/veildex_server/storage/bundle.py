@@ -1,0 +1,92 @@
+"""The one container of stored arrays: a block is a bundle, and a tail or a backup is a run of them.
+
+header    64 bytes: magic, then as little-endian u64 the bundle's size, the table's offset, and the
+          XXH3-64 of all that follows the header; then zeros
+sections  little-endian arrays, each starting on a multiple of 64 bytes
+table     JSON: {"facts": ..., "sections": {name: [offset, bytes]}}
+"""
+
+import io
+import json
+import struct
+from collections.abc import Iterable, Mapping
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from veildex.errors import DamageError
+
+HEADER = struct.Struct("<8sQQQ32s")
+_MAGIC, _SPARE = b"veildex1", bytes(32)
+_ALIGNMENT = 64
+# By the last part of a section's name.
+_TYPES = {
+    **dict.fromkeys(("templates", "planes"), "<u8"),
+    **dict.fromkeys(("enrolments", "offsets"), "<i8"),
+    **dict.fromkeys(("codes", "by_subject", "tree_symbols", "leaves"), "<u4"),
+    "data": "u1",
+}
+
+Section = NDArray[Any] | Iterable[NDArray[Any]]
+
+
+class Bundle(NamedTuple):
+    facts: Any
+    sections: dict[str, NDArray[Any]]
+    size: int
+    checksum: int
+
+
+def write(file: IO[bytes], facts: Any, sections: Mapping[str, Section]) -> None:
+    """Write a bundle to an empty file. A large section can come as an iterator of pieces."""
+    digest, table, size = xxhash.xxh3_64(), {}, file.write(bytes(HEADER.size))
+
+    def add(data: Any) -> int:
+        digest.update(data)
+        return file.write(data)
+
+    for name, section in sections.items():
+        start = size
+        for piece in [section] if isinstance(section, np.ndarray) else section:
+            size += add(np.ascontiguousarray(piece).data)
+        table[name] = [start, size - start]
+        size += add(bytes(-size % _ALIGNMENT))
+    total = size + add(json.dumps({"facts": facts, "sections": table}).encode())
+    file.seek(0)
+    file.write(HEADER.pack(_MAGIC, total, size, digest.intdigest(), _SPARE))
+
+
+def pack(facts: Any, sections: Mapping[str, Section]) -> bytes:
+    file = io.BytesIO()
+    write(file, facts, sections)
+    return file.getvalue()
+
+
+def read_header(data: bytes | memoryview) -> tuple[int, int, int]:
+    """The size, the table's offset and the checksum."""
+    if len(data) < HEADER.size:
+        raise DamageError("is cut short")
+    magic, size, table_at, checksum, spare = HEADER.unpack_from(data)
+    if magic != _MAGIC or spare != _SPARE or not HEADER.size <= table_at < size:
+        raise DamageError("has a damaged header")
+    return size, table_at, checksum
+
+
+def read(data: memoryview) -> Bundle:
+    """Verify the bundle that `data` starts with, and view its arrays. Errors lack a subject: the file."""
+    size, table_at, checksum = read_header(data)
+    if size > len(data):
+        raise DamageError("is cut short")
+    if xxhash.xxh3_64_intdigest(data[HEADER.size : size]) != checksum:
+        raise DamageError("fails its checksum")
+    try:
+        table = json.loads(bytes(data[table_at:size]))
+        sections = {
+            name: np.frombuffer(data[start : start + length], _TYPES[name.rpartition(".")[2]])
+            for name, (start, length) in table["sections"].items()
+        }
+        return Bundle(table["facts"], sections, size, checksum)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise DamageError("has a damaged table") from None

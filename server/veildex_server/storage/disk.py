@@ -1,0 +1,59 @@
+"""The steps that make writes durable, with a named failpoint between each two."""
+
+import errno
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import lmdb
+
+from veildex.errors import DiskFullError, StorageError
+
+_FULL_BELOW_BYTES = 1 << 20
+
+# Tests replace this to fail, or die, at a named moment.
+failpoint: Callable[[str], None] = lambda name: None  # noqa: E731
+
+
+def sync(path: Path) -> None:
+    """Make a file's contents, or a folder's entries, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def private(path: str, flags: int) -> int:
+    """An `opener` that creates files for their owner alone."""
+    return os.open(path, flags | os.O_CREAT, 0o600)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[IO[bytes]]:
+    """Create, fill and sync a file, or leave none. Its folder is still to be synced."""
+    with open(path, "xb", opener=private) as file:
+        try:
+            yield file
+            file.flush()
+            failpoint("file.before_sync")
+            os.fsync(file.fileno())
+        except BaseException:
+            path.unlink()
+            raise
+
+
+@contextmanager
+def clear_errors(folder: Path) -> Iterator[None]:
+    """Raise the disk's and LMDB's errors as ours. LMDB reports a full disk as any I/O error."""
+    try:
+        yield
+    except (OSError, lmdb.Error) as error:
+        refused = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if refused or (folder.is_dir() and shutil.disk_usage(folder).free < _FULL_BELOW_BYTES):
+            raise DiskFullError("the data folder's disk is full; free some room and try again") from error
+        cause = error.strerror if isinstance(error, OSError) else type(error).__name__
+        raise StorageError(f"the data folder's disk failed: {cause}") from error

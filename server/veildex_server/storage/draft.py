@@ -1,0 +1,94 @@
+"""A write in the making: the next snapshot, and the bytes that must be on the disk before it is real."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from veildex_server.kernels.jit import Ints
+from veildex_server.storage import blocks, tails
+from veildex_server.storage.rows import Rows
+from veildex_server.storage.segment import Segment
+from veildex_server.storage.state import Collection, Found, Gallery, State
+
+
+class Append(NamedTuple):
+    file_name: str
+    offset: int
+    data: bytes
+
+
+class Draft:
+    def __init__(self, state: State, folder: Path, next_number: Callable[[], int]) -> None:
+        self.state = state
+        self.appends: list[Append] = []
+        self.new_files: list[str] = []
+        self.receipts: dict[bytes, bytes] = {}  # the catalog's records of request ids
+        self.adds_rows = False
+        self._folder, self._next_number = folder, next_number
+
+    def put(self, gallery: Gallery) -> None:
+        self.state = self.state.with_gallery(gallery)
+
+    def drop(self, name: str) -> None:
+        self.state = replace(
+            self.state, galleries={n: g for n, g in self.state.galleries.items() if n != name}
+        )
+        self.owe_erasure()
+
+    def owe_erasure(self) -> None:
+        if self.state.unerased_since is None:
+            self.state = replace(self.state, unerased_since=time.time())
+
+    def new_enrolments(self, count: int) -> Ints:
+        first = self.state.next_enrolment
+        self.state = replace(self.state, next_enrolment=first + count)
+        return np.arange(first, first + count)
+
+    def mutate(
+        self,
+        gallery: Gallery,
+        *,
+        kill: Iterable[Found] = (),
+        add: Iterable[tuple[int, Rows]] = (),
+        subjects: int = 0,
+    ) -> None:
+        """The one change to a gallery's rows: some die, and others join the collection at a given place.
+
+        `kill` names each segment at most once. `subjects` is what the number of subjects gains.
+        """
+        collections = list(gallery.collections)
+        for found in kill:
+            if len(found.at):
+                survivor = found.segment.killing(found.at)
+                collections[found.collection] = collections[found.collection].with_segments(
+                    [survivor], [survivor]
+                )
+                self.owe_erasure()
+        added = [(place, rows) for place, rows in add if len(rows)]
+        for place in {place for place, _ in added}:
+            parts = [rows for own, rows in added if own == place]
+            segment = self._store(gallery, collections[place], parts)
+            collections[place] = collections[place].with_segments([segment], [segment])
+        self.put(replace(gallery, collections=tuple(collections), subjects=gallery.subjects + subjects))
+
+    def _store(self, gallery: Gallery, collection: Collection, parts: Sequence[Rows]) -> Segment:
+        self.adds_rows = True
+        format, pattern_bits = collection.format, gallery.pattern_bits
+        if sum(map(len, parts)) >= tails.capacity(format):
+            # Trees take far longer than the rest, so compaction adds them after the commit.
+            block = blocks.write(self._folder, self._next_number(), parts, format, pattern_bits, tree=False)
+            self.new_files.append(block.file_name)
+            return block
+        rows = parts[0] if len(parts) == 1 else Rows.concatenate([part.detached() for part in parts])
+        before = next((segment for segment in collection.segments if segment.appendable), None)
+        tail, record = tails.append(
+            before, before.number if before else self._next_number(), rows, format, pattern_bits
+        )
+        self.appends.append(Append(tail.file_name, tail.size_bytes - len(record), record))
+        if before is None:
+            self.new_files.append(tail.file_name)
+        return tail

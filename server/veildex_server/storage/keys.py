@@ -1,0 +1,52 @@
+"""Every LMDB key in the catalog. Changing one changes the on-disk format.
+
+Integers are big-endian, so a segment's keys are one range. Every value starts with the XXH3-64 of its
+key and the rest of the value. Nothing personal belongs here: LMDB cannot erase.
+
+    key                              value
+    "m"                              JSON: format version, commit count, gallery count, next enrolment id
+    "g" name                         JSON: a gallery's settings, live formats and segments
+    "s" number u64, "b"              a block's bins: its patterns, the first row of each, its row count (u32)
+    "s" number u64, "d", page u32    4,096 bytes of the bitmap of a segment's dead rows
+    "s" number u64, "t", tree u32    the nodes of one of a block's trees (u32)
+    "r" hash of a request id         when it was written (f64), its fingerprint (4 bytes), its answer
+"""
+
+import struct
+
+META = b"m"
+GALLERIES = b"g"
+SEGMENTS = b"s"
+REQUESTS = b"r"
+
+
+def gallery(name: str) -> bytes:
+    return GALLERIES + name.encode()
+
+
+def gallery_name(key: bytes) -> str:
+    return key[len(GALLERIES) :].decode(errors="replace")
+
+
+def segment(number: int) -> bytes:
+    return SEGMENTS + struct.pack(">Q", number)
+
+
+def segment_number(key: bytes) -> int:
+    return int.from_bytes(key[len(SEGMENTS) :][:8])
+
+
+def bins(number: int) -> bytes:
+    return segment(number) + b"b"
+
+
+def dead(number: int, page: int) -> bytes:
+    return segment(number) + struct.pack(">cI", b"d", page)
+
+
+def nodes(number: int, tree: int) -> bytes:
+    return segment(number) + struct.pack(">cI", b"t", tree)
+
+
+def request(id_hash: bytes) -> bytes:
+    return REQUESTS + id_hash

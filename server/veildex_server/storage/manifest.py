@@ -1,0 +1,165 @@
+"""Translate between snapshots and the catalog's values: write what differs, and load what is named."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from veildex.errors import DamageError, FolderError
+from veildex.templates import TemplateFormat
+from veildex_server.storage import blocks, keys, tails
+from veildex_server.storage.catalog import verified
+from veildex_server.storage.segment import Segment, bitmap, file_name
+from veildex_server.storage.state import Calibration, Collection, Gallery, State
+
+FORMAT_VERSION = 1
+_DEAD_PAGE_BYTES = 4096
+
+Stored = Mapping[bytes, bytes]  # the catalog's values, not yet verified
+
+
+def meta(state: State, commits: int) -> bytes:
+    values = {
+        "version": FORMAT_VERSION,
+        "commits": commits,
+        "galleries": len(state.galleries),
+        "next_enrolment": state.next_enrolment,
+        "unerased_since": state.unerased_since,
+    }
+    return json.dumps(values).encode()
+
+
+def read_meta(stored: bytes | None) -> Any:
+    with _naming("the first record"):
+        values = json.loads(verified(keys.META, stored))
+    require_known_version(values["version"], "the data folder")
+    return values
+
+
+def require_known_version(version: int, what: str) -> None:
+    if version > FORMAT_VERSION:
+        raise FolderError(
+            f"{what} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade veildex"
+        )
+
+
+def describe(gallery: Gallery) -> dict[str, Any]:
+    """A gallery without its segments, as JSON values."""
+    collections = [
+        {"format": each.format.to_dict(), "threshold": each.threshold, "calibration": each.calibration}
+        for each in gallery.collections
+    ]
+    return {name: getattr(gallery, name) for name in ("name", "pattern_bits", "tree", "subjects")} | {
+        "collections": collections
+    }
+
+
+def from_description(values: Mapping[str, Any]) -> Gallery:
+    collections = tuple(
+        Collection(
+            TemplateFormat.from_dict(each["format"]),
+            each["threshold"],
+            each["calibration"] and Calibration(*each["calibration"]),
+        )
+        for each in values["collections"]
+    )
+    return Gallery(values["name"], values["pattern_bits"], values["tree"], collections, values["subjects"])
+
+
+def _entry(place: int, segment: Segment) -> dict[str, Any]:
+    """What the catalog knows of a segment, and so what its file must turn out to hold."""
+    entry = {"collection": place, "number": segment.number, "bytes": segment.size_bytes}
+    entry |= {"rows": len(segment.rows), "dead": segment.dead_count}
+    if block := segment.block:
+        entry |= {"checksum": block.checksum, "trees": len(block.tree.nodes) if block.tree else 0}
+    return entry
+
+
+def _values(segment: Segment, before: Segment | None) -> Iterator[tuple[bytes, bytes]]:
+    """A segment's own values, where they differ from those of an earlier form of it."""
+    if before is None and (block := segment.block):
+        yield keys.bins(segment.number), np.concatenate((segment.patterns, block.bin_starts)).tobytes()
+        for tree, nodes in enumerate(block.tree.nodes if block.tree else ()):
+            yield keys.nodes(segment.number, tree), nodes.tobytes()
+    if segment.dead is not None and segment.dead_count != (before.dead_count if before else 0):
+        changed = segment.dead ^ bitmap(len(segment.rows), before.dead if before else None)
+        starts = np.arange(0, len(changed), _DEAD_PAGE_BYTES)
+        for page in np.flatnonzero(np.bitwise_or.reduceat(changed, starts)).tolist():
+            yield keys.dead(segment.number, page), segment.dead[starts[page] :][:_DEAD_PAGE_BYTES].tobytes()
+
+
+def _segments(gallery: Gallery | None) -> dict[int, Segment]:
+    return {segment.number: segment for _, segment in gallery.segments()} if gallery else {}
+
+
+def changes(old: State, new: State) -> tuple[dict[bytes, bytes | None], list[Segment]]:
+    """The values that turn one state into the next, and the segments that it no longer has."""
+    values: dict[bytes, bytes | None] = {}
+    retired: list[Segment] = []
+    for name in old.galleries.keys() | new.galleries.keys():
+        before, after = old.galleries.get(name), new.galleries.get(name)
+        if after is before or (after and after.damage):  # Damage is found again at each start, or mended.
+            continue
+        values[keys.gallery(name)] = None
+        if after:
+            entries = [_entry(*each) for each in after.segments()]
+            values[keys.gallery(name)] = json.dumps(describe(after) | {"segments": entries}).encode()
+        earlier = _segments(before)
+        for number, segment in _segments(after).items():
+            values.update(_values(segment, earlier.pop(number, None)))
+        retired += earlier.values()
+    return values, retired
+
+
+@contextmanager
+def _naming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except DamageError as error:
+        raise DamageError(f"{what} {error}") from None
+    except FileNotFoundError:
+        raise DamageError(f"{what} is missing") from None
+
+
+def _load_segment(folder: Path, entry: Mapping[str, Any], gallery: Gallery, stored: Stored) -> Segment:
+    number, format = entry["number"], gallery.collections[entry["collection"]].format
+    name = file_name(number, is_block="checksum" in entry)
+
+    def array(key: bytes, dtype: Any) -> Any:
+        with _naming("has a record that"):
+            return np.frombuffer(verified(key, stored.get(key)), dtype)
+
+    with _naming(name):
+        if "checksum" in entry:
+            nodes = np.array([array(keys.nodes(number, tree), "<u4") for tree in range(entry["trees"])])
+            segment = blocks.read(folder, number, format, array(keys.bins(number), "<u4"), nodes)
+        else:
+            segment = tails.read(folder, number, entry["bytes"], format, gallery.pattern_bits)
+        dead = bitmap(len(segment.rows))
+        for page, start in enumerate(range(0, len(dead), _DEAD_PAGE_BYTES)):
+            if keys.dead(number, page) in stored:
+                bits = array(keys.dead(number, page), np.uint8)[: len(dead) - start]
+                dead[start : start + len(bits)] = bits
+        if count := int(np.bitwise_count(dead).sum()):
+            segment = replace(segment, dead=dead, dead_count=count)
+        if _entry(entry["collection"], segment) != entry:
+            raise DamageError("does not agree with the catalog")
+    return segment
+
+
+def load_gallery(folder: Path, key: bytes, stored: Stored) -> Gallery:
+    """Verify and open a gallery's files. If any is damaged, the gallery comes back empty and says so."""
+    try:
+        with _naming("its record"):
+            values = json.loads(verified(key, stored.get(key)))
+        gallery = from_description(values)
+        for entry in values["segments"]:
+            place, segment = entry["collection"], _load_segment(folder, entry, gallery, stored)
+            gallery = gallery.with_collection(place, gallery.collections[place].with_segments([], [segment]))
+    except DamageError as error:
+        return Gallery(keys.gallery_name(key), 0, False, (), damage=str(error))
+    return gallery

@@ -1,0 +1,94 @@
+"""Rows: templates with their enrolment ids, subjects and the subjects' details, as columns.
+
+Every row carries its subject's details, and all live rows of a subject agree on them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from veildex_server.kernels.jit import Bytes, Ints, Words
+from veildex_server.storage.texts import Texts, zero_codes
+
+DETAILS = ("groups", "attributes", "suspended")
+COLUMNS = ("subjects", *DETAILS)
+
+
+def to_words(packed: Bytes) -> Words:
+    """Pad templates' bytes to the whole words that the kernels read."""
+    if packed.shape[1] % 8 == 0:
+        return np.require(packed.view(np.uint64), requirements=("C", "A"))
+    words = np.zeros((len(packed), -(-packed.shape[1] // 8)), np.uint64)
+    words.view(np.uint8)[:, : packed.shape[1]] = packed
+    return words
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    source: Words  # The templates may fill gigabytes, so `take` only notes which of them are meant:
+    at: Ints | None  # each row's place in `source`, or None for all in order
+    enrolments: Ints
+    subjects: Texts
+    groups: Texts  # "\n" before and after each name, or empty
+    attributes: Texts  # a JSON object, or empty
+    suspended: Texts  # "1" or empty
+
+    def __len__(self) -> int:
+        return len(self.enrolments)
+
+    def words(self, rows: NDArray[Any] | None = None) -> Words:
+        """The templates of the given rows, or of all."""
+        at = self.at if rows is None else rows if self.at is None else self.at[rows]
+        return self.source if at is None else self.source.take(at, axis=0)
+
+    def _columns(self, change: Callable[[Texts], Texts]) -> list[Texts]:
+        return [change(getattr(self, name)) for name in COLUMNS]
+
+    def take(self, rows: NDArray[Any]) -> "Rows":
+        at = rows if self.at is None else self.at[rows]
+        return Rows(self.source, at, self.enrolments[rows], *self._columns(lambda column: column.take(rows)))
+
+    def detached(self) -> "Rows":
+        """Holding nothing of any other row."""
+        return Rows(self.words(), None, self.enrolments, *self._columns(Texts.pruned))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Rows"]) -> Self:
+        columns = (Texts.concatenate([getattr(part, name) for part in parts]) for name in COLUMNS)
+        words = np.concatenate([part.words() for part in parts])
+        return cls(words, None, np.concatenate([part.enrolments for part in parts]), *columns)
+
+    def sections(self) -> dict[str, NDArray[Any]]:
+        """The arrays to store, of detached rows."""
+        arrays: dict[str, NDArray[Any]] = {"templates": self.source, "enrolments": self.enrolments}
+        for name in COLUMNS:
+            column = getattr(self, name)
+            if len(column.data) > 1:  # A blank column is left out, and the codes of a constant one.
+                arrays |= {f"{name}.offsets": column.offsets, f"{name}.data": column.data}
+            if column.entries > 1:
+                arrays[f"{name}.codes"] = column.codes
+        return arrays
+
+    @classmethod
+    def from_sections(cls, arrays: Mapping[str, NDArray[Any]], bits: int, *, ranked: bool = False) -> Self:
+        count = len(arrays["enrolments"])
+        columns = [
+            Texts(
+                arrays.get(f"{name}.codes", zero_codes(count)),
+                arrays[f"{name}.offsets"],
+                arrays[f"{name}.data"],
+                ranked,
+            )
+            if f"{name}.data" in arrays
+            else Texts.blank(count)
+            for name in COLUMNS
+        ]
+        return cls(arrays["templates"].reshape(count, -(-bits // 64)), None, arrays["enrolments"], *columns)
+
+    def is_well_formed(self) -> bool:
+        return all(
+            len(column) == len(self) and column.is_well_formed() for column in self._columns(lambda c: c)
+        )

@@ -1,0 +1,124 @@
+"""A segment: the rows of one file, and which of them are dead. It never changes; a write makes another.
+
+`blocks` and `tails` make the two kinds. Searching them is the business of `index`.
+"""
+
+import mmap
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from veildex_server.kernels import texts as kernels
+from veildex_server.kernels.jit import Bytes, Codes, Ints, Words
+from veildex_server.kernels.machine import VECTOR_BYTES, VECTOR_LANES
+from veildex_server.storage.rows import Rows
+from veildex_server.storage.texts import Texts
+
+
+class Tree(NamedTuple):
+    """See `kernels.forest`."""
+
+    symbols: Codes
+    nodes: Codes
+    leaves: Codes
+
+
+class Block(NamedTuple):
+    """What a block has and a tail lacks."""
+
+    checksum: int
+    planes: Words
+    bin_starts: Codes  # the first row of each of the segment's patterns, and the row count
+    tree: Tree | None
+    mapping: mmap.mmap | None
+
+
+def bitmap(count: int, start: Bytes | None = None) -> Bytes:
+    """A bit for each row, lowest bit first, padded with zeros to whole vectors."""
+    bits = np.zeros(-(-count // VECTOR_LANES) * VECTOR_BYTES, np.uint8)
+    if start is not None:
+        bits[: len(start)] = start
+    return bits
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    number: int  # names the file
+    size_bytes: int
+    rows: Rows
+    by_subject: Codes  # the rows in the order of their subjects' ids
+    patterns: Codes  # of each bin in a block, whose rows are sorted by bin; of each row in a tail
+    block: Block | None = None
+    appendable: bool = False
+    dead: Bytes | None = None  # a `bitmap`
+    dead_count: int = 0
+    memo: dict[Any, Any] = field(default_factory=dict)  # what was derived from the rows, dead or not
+
+    @property
+    def file_name(self) -> str:
+        return file_name(self.number, is_block=self.block is not None)
+
+    @property
+    def live_count(self) -> int:
+        return len(self.rows) - self.dead_count
+
+    @cached_property
+    def last_enrolment(self) -> int:
+        if "last_enrolment" not in self.memo:
+            self.memo["last_enrolment"] = int(self.rows.enrolments.max())
+        return int(self.memo["last_enrolment"])
+
+    def is_live(self, rows: NDArray[Any]) -> NDArray[np.bool_]:
+        if self.dead is None:
+            return np.ones(len(rows), bool)
+        live: NDArray[np.bool_] = self.dead[rows >> 3] >> (rows & 7) & 1 == 0
+        return live
+
+    def live_among(self, rows: NDArray[Any]) -> NDArray[Any]:
+        return rows if self.dead is None else rows[self.is_live(rows)]
+
+    def live_rows(self) -> Ints:
+        if self.dead is None:
+            return np.arange(len(self.rows))
+        return np.flatnonzero(np.unpackbits(~self.dead, count=len(self.rows), bitorder="little"))
+
+    def live_pieces(self, count: int) -> Iterator[Rows]:
+        """The live rows, detached, up to `count` at a time."""
+        live = self.live_rows()
+        return (self.rows.take(live[at : at + count]).detached() for at in range(0, len(live), count))
+
+    def in_groups(self, groups: Iterable[str], rows: NDArray[Any] | None = None) -> NDArray[np.bool_]:
+        column = self.rows.groups if rows is None else self.rows.groups.take(rows)
+        found: NDArray[np.bool_] = np.logical_or.reduce([column.containing(f"\n{name}\n") for name in groups])
+        return found
+
+    def killing(self, rows: NDArray[Any]) -> "Segment":
+        """With the given distinct, live rows dead."""
+        dead = bitmap(len(self.rows), self.dead)
+        np.bitwise_or.at(dead, rows >> 3, (1 << (rows & 7)).astype(np.uint8))
+        return replace(self, dead=dead, dead_count=self.dead_count + len(rows))
+
+    def locate(self, subjects: Texts) -> tuple[Ints, Ints]:
+        """For each entry of a ranked column, the range of `by_subject` that has it."""
+        own = self.rows.subjects
+        codes = np.ascontiguousarray(own.codes)
+        return kernels.locate(own.offsets, own.data, codes, self.by_subject, subjects.offsets, subjects.data)
+
+    def find(self, subjects: Texts) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The live rows of the entries of a ranked column, and the entry that each belongs to."""
+        starts, ends = self.locate(subjects)
+        counts = ends - starts
+        owners = np.arange(len(counts)).repeat(counts)
+        if not len(owners):
+            return owners, owners
+        rows = self.by_subject[np.arange(len(owners)) + (ends - counts.cumsum())[owners]]
+        live = self.is_live(rows)
+        return rows[live], owners[live]
+
+
+def file_name(number: int, *, is_block: bool) -> str:
+    return f"{number:010d}.{'block' if is_block else 'tail'}"

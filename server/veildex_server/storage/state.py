@@ -1,0 +1,137 @@
+"""Snapshots: all that is stored, at one moment. They never change, so a search holds one without a lock."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from veildex.errors import DamageError, GalleryNotFoundError
+from veildex.templates import TemplateFormat
+from veildex_server.storage.rows import Rows
+from veildex_server.storage.segment import Segment
+from veildex_server.storage.texts import Texts
+
+
+class Calibration(NamedTuple):
+    fpir: float
+    # The most templates at which the threshold holds, then at which one less does, and so on.
+    capacities: Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Collection:
+    """A gallery's templates of one format."""
+
+    format: TemplateFormat
+    threshold: int | None  # as set or calibrated; see `Gallery.thresholds`
+    calibration: Calibration | None = None
+    segments: tuple[Segment, ...] = ()
+
+    @cached_property
+    def live_count(self) -> int:
+        return sum(segment.live_count for segment in self.segments)
+
+    @cached_property
+    def memo(self) -> dict[Any, Any]:
+        """What searches have derived from this snapshot."""
+        return {}
+
+    def with_segments(self, gone: Sequence[Segment], new: Sequence[Segment]) -> "Collection":
+        numbers = {segment.number for segment in gone}
+        kept = [segment for segment in self.segments if segment.number not in numbers]
+        return replace(self, segments=(*kept, *new))
+
+
+def distinct_subjects(segments: Iterable[Segment]) -> Texts:
+    """A ranked column whose entries are the subjects with a live row."""
+    columns = [segment.rows.subjects.take(segment.live_rows()).pruned() for segment in segments]
+    return Texts.concatenate(columns or [Texts.of([])]).canonical()
+
+
+class Found(NamedTuple):
+    """Some live rows of one segment."""
+
+    collection: int  # its place in the gallery
+    segment: Segment
+    at: NDArray[Any]
+    owners: NDArray[Any]  # for each row, which of the subjects that were asked for it belongs to
+
+    @property
+    def rows(self) -> Rows:
+        return self.segment.rows.take(self.at)
+
+    def where(self, chosen: NDArray[Any]) -> "Found":
+        return Found(self.collection, self.segment, self.at[chosen], self.owners[chosen])
+
+
+@dataclass(frozen=True, eq=False)
+class Gallery:
+    name: str
+    pattern_bits: int
+    tree: bool
+    collections: tuple[Collection, ...]  # one, or during a renewal the old and then the new
+    subjects: int = 0
+    damage: str = ""
+
+    @property
+    def in_renewal(self) -> bool:
+        return len(self.collections) > 1
+
+    @cached_property
+    def templates(self) -> int:
+        return sum(collection.live_count for collection in self.collections)
+
+    @cached_property
+    def template_bits(self) -> int:
+        return sum(collection.live_count * collection.format.bits for collection in self.collections)
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(segment.size_bytes for _, segment in self.segments())
+
+    @cached_property
+    def thresholds(self) -> list[int | None]:
+        """For each collection, what `identify` uses: a calibrated threshold tightens with the size."""
+        return [
+            each.threshold
+            if each.threshold is None or each.calibration is None
+            else max(each.threshold - bisect_left(each.calibration.capacities, self.templates), 0)
+            for each in self.collections
+        ]
+
+    def segments(self) -> Iterator[tuple[int, Segment]]:
+        """Every segment, after its collection's place."""
+        for place, collection in enumerate(self.collections):
+            for segment in collection.segments:
+                yield place, segment
+
+    def find(self, subjects: Texts) -> list[Found]:
+        """The live rows of the entries of a ranked column."""
+        found = (Found(place, segment, *segment.find(subjects)) for place, segment in self.segments())
+        return [each for each in found if len(each.at)]
+
+    def with_collection(self, place: int, collection: Collection) -> "Gallery":
+        collections = list(self.collections)
+        collections[place] = collection
+        return replace(self, collections=tuple(collections))
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    galleries: Mapping[str, Gallery] = field(default_factory=dict)
+    next_enrolment: int = 1
+    unerased_since: float | None = None  # when the oldest row that is still on the disk was deleted
+
+    def gallery(self, name: str, *, even_damaged: bool = False) -> Gallery:
+        gallery = self.galleries.get(name)
+        if gallery is None:
+            raise GalleryNotFoundError(f"there is no gallery {name[:200]!r}; create it first")
+        if gallery.damage and not even_damaged:
+            raise DamageError(f"gallery {name!r} is damaged: {gallery.damage}; restore a backup, or drop it")
+        return gallery
+
+    def with_gallery(self, gallery: Gallery) -> "State":
+        return replace(self, galleries={**self.galleries, gallery.name: gallery})

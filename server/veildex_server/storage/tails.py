@@ -1,0 +1,84 @@
+"""Tails: small files that take a gallery's newest rows, a bundle for each write, until they are sealed.
+
+Each bundle starts on a page of its own, so an append never rewrites a page with acknowledged rows.
+The catalog says how many bytes of a tail count. Its rows are kept in memory.
+"""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from veildex.errors import DamageError
+from veildex.templates import TemplateFormat
+from veildex_server.kernels.patterns import most_frequent
+from veildex_server.storage import bundle, disk
+from veildex_server.storage.rows import Rows
+from veildex_server.storage.segment import Segment, bitmap, file_name
+
+PAGE_BYTES = 4096
+_BYTES_MAX = 1024 * PAGE_BYTES
+_ROWS_MAX = 2048  # Every search compares them all in full.
+_TEMPLATE_BYTES_MAX = 1 << 19
+_PREALLOCATED_BYTES_MAX = 1 << 18
+
+
+def capacity(format: TemplateFormat) -> int:
+    return min(_ROWS_MAX, _TEMPLATE_BYTES_MAX // format.row_bytes)
+
+
+def in_memory(number: int, size_bytes: int, rows: Rows, format: TemplateFormat, pattern_bits: int) -> Segment:
+    """A searchable segment of detached rows."""
+    patterns = most_frequent(rows.source, format.bits, pattern_bits)
+    return Segment(number, size_bytes, rows, rows.subjects.canonical().order(), patterns)
+
+
+def append(
+    tail: Segment | None, number: int, rows: Rows, format: TemplateFormat, pattern_bits: int
+) -> tuple[Segment, bytes]:
+    """The tail with more rows, or a new one, and the bytes that its file must gain."""
+    rows = replace(rows, subjects=rows.subjects.canonical()).detached()
+    record = bundle.pack({"format_id": format.id}, rows.sections())
+    record += bytes(-len(record) % PAGE_BYTES)
+    grown = in_memory(number, len(record), rows, format, pattern_bits)
+    if tail is not None:
+        places = tail.locate(rows.subjects)[1][rows.subjects.codes[grown.by_subject]]
+        grown = Segment(
+            number,
+            tail.size_bytes + len(record),
+            Rows.concatenate([tail.rows, rows]),
+            np.insert(tail.by_subject, places, grown.by_subject + len(tail.rows)),
+            np.concatenate((tail.patterns, grown.patterns)),
+            dead=None if tail.dead is None else bitmap(len(tail.rows) + len(rows), tail.dead),
+            dead_count=tail.dead_count,
+        )
+    return replace(
+        grown, appendable=len(grown.rows) < capacity(format) and grown.size_bytes < _BYTES_MAX
+    ), record
+
+
+def write(path: Path, offset: int, data: bytes) -> None:
+    """Append durably. Zeros written ahead spare most syncs a change of the file's size."""
+    with open(path, "r+b", opener=disk.private) as file:
+        end = offset + len(data)
+        ahead = min(end, _PREALLOCATED_BYTES_MAX) if end > os.fstat(file.fileno()).st_size else 0
+        file.seek(offset)
+        file.write(data + bytes(ahead))
+        file.flush()
+        disk.failpoint("tail.before_sync")
+        os.fsync(file.fileno())
+
+
+def read(folder: Path, number: int, size_bytes: int, format: TemplateFormat, pattern_bits: int) -> Segment:
+    """Verify and load a tail. It takes no more rows: after a restart, writes start a new one."""
+    with (folder / file_name(number, is_block=False)).open("rb") as file:
+        data = memoryview(file.read(size_bytes))
+    parts, offset = [], 0
+    while offset < size_bytes:
+        record = bundle.read(data[offset:])
+        if record.facts["format_id"] != format.id:
+            raise DamageError("is not the tail that the catalog describes")
+        parts.append(Rows.from_sections(record.sections, format.bits))
+        offset += record.size + -record.size % PAGE_BYTES
+    return in_memory(number, size_bytes, Rows.concatenate(parts), format, pattern_bits)
