@@ -13,13 +13,15 @@ SUBJECT_BYTES_MAX = 256
 NAME_BYTES_MAX = 128  # of a gallery, group, model, scheme or request id
 SUBJECT_TEMPLATES_MAX = 10_000
 SUBJECT_GROUPS_MAX = 64
+SUBJECT_ATTRIBUTES_MAX = 64
 ATTRIBUTE_BYTES_MAX = 1024
+THREADS_MAX = 1024
 K_MAX = 1000
 GALLERIES_MAX = 1000
 MESSAGE_BYTES_MAX = 4 << 20
 STAGED_ROWS_MAX = 1 << 24  # templates in one enrolment, or subjects in one delete
 STAGED_TEXT_BYTES_MAX = 2 << 30  # of ids, groups and attributes in one enrolment
-IF_NEW_SUBJECTS_MAX = 256  # in one message; the client splits a larger batch
+IF_NEW_SUBJECTS_MAX = 200  # in one message; the client splits a larger batch
 PAGE_SUBJECTS_MAX = 1000
 CALIBRATION_PROBES_MAX = 1_000_000
 

@@ -109,11 +109,13 @@ class Templates:
 
     __slots__ = ("bits", "format", "hints")
 
-    def __init__(self, bits: ArrayLike, format: TemplateFormat, hints: NDArray[np.uint8] | None = None) -> None:
+    def __init__(
+        self, bits: ArrayLike, format: TemplateFormat, hints: NDArray[np.uint8] | None = None
+    ) -> None:
         rows = np.frombuffer(bits, np.uint8) if isinstance(bits, bytes) else np.asarray(bits)
         if rows.dtype != np.uint8:
             raise InvalidInputError(
-                f"expected templates packed into uint8, received {rows.dtype}; use numpy.packbits(bits, axis=-1)"
+                f"expected templates packed into uint8, received {rows.dtype}; use numpy.packbits"
             )
         self.bits: NDArray[np.uint8] = np.ascontiguousarray(np.atleast_2d(rows))
         self.format = format

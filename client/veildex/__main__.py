@@ -1,0 +1,3 @@
+from veildex.cli import main
+
+main()

@@ -1,0 +1,137 @@
+"""The asyncio client. Its methods are those of `veildex.Client` and `veildex.Gallery`, awaited."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, Self
+
+from veildex.calls import Call, Transport, awaitable
+from veildex.errors import UnavailableError
+from veildex.operations import administering, enrolling, handle, managing, searching
+from veildex.remote import TIMEOUT_S, AsyncTransport
+from veildex.streams import STREAMED
+
+__all__ = ["Client", "Gallery", "connect"]
+
+
+class _StreamTransport:
+    """See `veildex.streams`."""
+
+    def __init__(self, inner: Transport) -> None:
+        self._inner, self._turn = inner, asyncio.Lock()
+        self._open: dict[str, tuple[asyncio.Queue[Any], Any]] = {}
+
+    async def call(self, call: Call) -> Any:
+        if call.method not in STREAMED:
+            return await self._inner.call(call)
+        async with self._turn:
+            try:
+                return await self._exchange(call)
+            except UnavailableError:
+                return await self._exchange(call)
+
+    async def _exchange(self, call: Call) -> Any:
+        async def requests(queue: asyncio.Queue[Any]) -> AsyncIterator[Any]:
+            while message := await queue.get():
+                yield message
+
+        method, request, response = STREAMED[call.method]
+        if method not in self._open:
+            queue: asyncio.Queue[Any] = asyncio.Queue()
+            self._open[method] = (
+                queue,
+                await self._inner.call(Call(method, requests(queue), id, lengthy=True)),
+            )
+        queue, answers = self._open[method]
+        try:
+            queue.put_nowait(request(query=call.request.query))
+            return response(result=(await anext(answers)).results[0])
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        while self._open:
+            queue, answers = self._open.popitem()[1]
+            queue.put_nowait(None)
+            await answers.aclose()
+
+
+class Gallery(handle.GalleryHandle):
+    """A handle on one gallery. `formats` is a method here, since it asks the server."""
+
+    @asynccontextmanager
+    async def stream(self) -> AsyncIterator["Gallery"]:
+        """This gallery, with `identify` and `search` going down one open stream. For a camera."""
+        transport = _StreamTransport(self._transport)
+        try:
+            yield Gallery(transport, self.name, self._formats)
+        finally:
+            await transport.close()
+
+    info = awaitable(handle.info)
+
+    enrol = awaitable(enrolling.enrol)
+    enrol_batches = awaitable(enrolling.enrol_batches)
+    enrol_if_new = awaitable(enrolling.enrol_if_new)
+    enrol_if_new_many = awaitable(enrolling.enrol_if_new_many)
+    delete = awaitable(enrolling.delete)
+
+    identify = awaitable(searching.identify)
+    identify_many = awaitable(searching.identify_many)
+    search = awaitable(searching.search)
+    search_many = awaitable(searching.search_many)
+    verify = awaitable(searching.verify)
+
+    subject = awaitable(managing.subject)
+    subjects = awaitable(managing.subjects)
+    update = awaitable(managing.update)
+    suspend = awaitable(managing.suspend)
+    resume = awaitable(managing.resume)
+    merge = awaitable(managing.merge)
+    move_enrolment = awaitable(managing.move_enrolment)
+    delete_enrolment = awaitable(managing.delete_enrolment)
+
+    configure = awaitable(managing.configure)
+    calibrate = awaitable(managing.calibrate)
+    export_rows = awaitable(managing.export_rows)
+
+    begin_renewal = awaitable(managing.begin_renewal)
+    renew = awaitable(enrolling.renew)
+    pending_renewal = awaitable(managing.pending_renewal)
+    finish_renewal = awaitable(managing.finish_renewal)
+    cancel_renewal = awaitable(managing.cancel_renewal)
+
+    formats = awaitable(handle.live_formats)
+
+
+class Client:
+    """From `veildex.aio.connect`."""
+
+    _gallery = Gallery
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    create_gallery = awaitable(administering.create_gallery)
+    gallery = awaitable(administering.gallery)
+    galleries = awaitable(administering.galleries)
+    drop_gallery = awaitable(administering.drop_gallery)
+    purge = awaitable(administering.purge)
+    compact = awaitable(administering.compact)
+    check = awaitable(administering.check)
+    backup = awaitable(administering.backup)
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+def connect(address: str, token: str | None = None, *, timeout_s: float | None = TIMEOUT_S) -> Client:
+    """As `veildex.connect`. Call it inside the event loop that will use the client."""
+    return Client(AsyncTransport(address, token, timeout_s))

@@ -1,0 +1,62 @@
+"""Hold several keys, and protect with whichever a gallery has live, so that a renewal locks no door."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from veildex.errors import FormatMismatchError
+from veildex.protection import Key, Protector
+from veildex.templates import TemplateFormat, Templates
+
+
+class KeyRing:
+    """Pass `ring.probe(x)` or `ring.protect(x)` wherever a gallery takes templates.
+
+    The scheme and its settings are read from the gallery. Give a `Protector` in place of a key for a
+    scheme of your own. The embeddings must suit every live format, so a renewal that changes the face
+    model needs a list of templates instead.
+    """
+
+    def __init__(self, *keys: Key | Protector) -> None:
+        self._keys = {key.id: key for key in keys if isinstance(key, Key)}
+        self._protectors = {each.format.id: each for each in keys if isinstance(each, Protector)}
+
+    def protector(self, format: TemplateFormat) -> Protector | None:
+        """None if the ring lacks that format's key."""
+        if format.id not in self._protectors and (format.key_id in self._keys or not format.key_id):
+            self._protectors[format.id] = Protector.for_format(self._keys.get(format.key_id), format)
+        return self._protectors.get(format.id)
+
+    def protect(self, embeddings: ArrayLike, *, secret: Any = None) -> "Capture":
+        return Capture(self, embeddings, secret, hinted=False)
+
+    def probe(self, embeddings: ArrayLike, *, secret: Any = None) -> "Capture":
+        return Capture(self, embeddings, secret, hinted=True)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Capture:
+    """Embeddings that are protected, on this machine, once the gallery's formats are known."""
+
+    ring: KeyRing
+    embeddings: ArrayLike
+    secret: Any
+    hinted: bool
+
+    def templates(self, formats: Sequence[TemplateFormat]) -> list[Templates]:
+        """In each of the formats whose key the ring has."""
+        protectors = [protector for format in formats if (protector := self.ring.protector(format))]
+        if not protectors:
+            wanted = " or ".join(format.key_id for format in formats)
+            raise FormatMismatchError(f"the gallery needs the key {wanted}, which was not given")
+        if len({(each.format.model, each.format.dimension) for each in protectors}) > 1:
+            raise FormatMismatchError(
+                "the gallery is being renewed to another face model, so one embedding cannot serve both "
+                "formats; protect each model's embedding, and pass the list"
+            )
+        return [
+            (each.probe if self.hinted else each.protect)(self.embeddings, secret=self.secret)
+            for each in protectors
+        ]

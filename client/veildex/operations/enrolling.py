@@ -1,0 +1,236 @@
+"""Enrol, renew and delete."""
+
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Set as AbstractSet
+from typing import Any
+
+from veildex import limits, wire
+from veildex.calls import Call, Operation, new_request_id
+from veildex.errors import FormatMismatchError, InvalidInputError
+from veildex.operations.handle import GalleryHandle, Probe, explained, live_formats, with_templates
+from veildex.results import Admission, Rows
+from veildex.templates import TemplateFormat, Templates
+from veildex.v1 import gallery_pb2 as pb
+
+Groups = str | Iterable[str] | Sequence[Sequence[str] | None] | None
+Attributes = Mapping[str, str] | Sequence[Mapping[str, str] | None] | None
+_DELETE_MESSAGE_SUBJECTS = 8192
+_PROMPT_ROWS_MAX = 10_000  # A larger enrolment has no deadline.
+
+
+def _rows(subjects: str | Iterable[str], templates: Templates, groups: Any, attributes: Any) -> Rows:
+    """Spread what is given once over all the rows."""
+    count = len(templates)
+    if isinstance(subjects, str):
+        subjects = [subjects] * count
+    elif not isinstance(subjects, Iterable) or isinstance(subjects, AbstractSet | bytes):
+        raise InvalidInputError(
+            f"expected a subject id or a list of them, received {type(subjects).__name__}"
+        )
+    listed: Any = subjects.tolist() if hasattr(subjects, "tolist") else list(subjects)
+    if isinstance(groups, str | AbstractSet):
+        groups = [groups] * count
+    elif groups is not None:
+        if isinstance(groups, Mapping) or not isinstance(groups, Iterable):
+            raise InvalidInputError(
+                "expected groups as a name, a set of names, or a list of names for each row"
+            )
+        groups = list(groups)
+        if all(isinstance(name, str) for name in groups):
+            if len(groups) == count > 1 and len(set(groups)) > 1:
+                raise InvalidInputError(
+                    f"{count} groups for {count} templates is ambiguous: pass a set to put everyone in "
+                    "all of them, or a list for each row"
+                )
+            groups = [list(dict.fromkeys(groups))] * count
+    if attributes is not None:
+        attributes = list(attributes) if isinstance(attributes, list | tuple) else [attributes] * count
+    return Rows(listed, templates, groups, attributes)
+
+
+def _send(
+    self: GalleryHandle, batches: Iterable[Rows], mode: Any, request_id: str | None, bulk: bool
+) -> Operation[list[int]]:
+    header = wire.build(
+        pb.EnrolRequest, gallery=self.name, mode=mode, request_id=request_id or new_request_id()
+    )
+
+    def requests() -> Iterator[pb.EnrolRequest]:
+        request, total = header, 0
+        for batch in batches:
+            for message in wire.rows_messages(batch):
+                if total:
+                    yield request
+                    request = pb.EnrolRequest()
+                request.rows.CopyFrom(message)
+                total += len(message.subjects)
+        request.total_rows = total
+        yield request
+
+    enrolments: list[int] = []
+    yield Call("Enrol", requests(), lambda response: enrolments.extend(response.enrolments[:]), bulk)
+    return enrolments
+
+
+def _newest(self: GalleryHandle, templates: Sequence[Templates]) -> Operation[Templates]:
+    if len(templates) > 1:
+        formats = yield from live_formats(self)
+        templates = [each for each in templates if each.format == formats[-1]] or templates
+    return templates[-1]
+
+
+def enrol(
+    self: GalleryHandle,
+    subjects: str | Iterable[str],
+    templates: Probe,
+    *,
+    groups: Groups = None,
+    attributes: Attributes = None,
+    replace: bool = False,
+    request_id: str | None = None,
+) -> Operation[list[int]]:
+    """Enrol all the templates or none, and return their enrolment ids.
+
+    `subjects`, `groups` and `attributes` each take one value for all rows, or a list with one for each.
+    Groups and attributes replace the subject's own, and are kept where left out. With `replace`, the
+    subjects' other templates are deleted. Sending a `request_id` again changes nothing.
+    """
+    mode = pb.ENROL_MODE_REPLACE if replace else pb.ENROL_MODE_UNSPECIFIED
+    return _enrol(self, subjects, templates, groups, attributes, mode, request_id)
+
+
+def renew(
+    self: GalleryHandle, subjects: str | Iterable[str], templates: Probe, *, request_id: str | None = None
+) -> Operation[list[int]]:
+    """Swap the subjects' templates of the old format for these, in one commit."""
+    return _enrol(self, subjects, templates, None, None, pb.ENROL_MODE_RENEW, request_id)
+
+
+def _enrol(
+    self: GalleryHandle,
+    subjects: Any,
+    probe: Probe,
+    groups: Any,
+    attributes: Any,
+    mode: Any,
+    request_id: str | None,
+) -> Operation[list[int]]:
+    subjects, groups = (list(each) if isinstance(each, Iterator) else each for each in (subjects, groups))
+
+    def attempt(templates: Sequence[Templates]) -> Operation[list[int]]:
+        rows = _rows(subjects, (yield from _newest(self, templates)), groups, attributes)
+        return (yield from _send(self, [rows], mode, request_id, len(rows.templates) > _PROMPT_ROWS_MAX))
+
+    return with_templates(self, probe, attempt, newest=True)
+
+
+def enrol_batches(
+    self: GalleryHandle, batches: Iterable[Rows], *, replace: bool = False, request_id: str | None = None
+) -> Operation[list[int]]:
+    """`enrol` for more than fits in memory. If `batches` raises, nothing is enrolled."""
+    sent: dict[TemplateFormat, None] = {}
+
+    def noted() -> Iterator[Rows]:
+        for batch in batches:
+            sent[batch.templates.format] = None
+            yield batch
+
+    try:
+        mode = pb.ENROL_MODE_REPLACE if replace else pb.ENROL_MODE_UNSPECIFIED
+        return (yield from _send(self, noted(), mode, request_id, True))
+    except FormatMismatchError as error:
+        raise explained(error, (yield from live_formats(self)), list(sent)) from None
+
+
+def _if_new_requests(rows: Rows, others: Sequence[Templates]) -> Iterator[pb.EnrolIfNewRequest]:
+    """Each subject's rows travel together."""
+    for _ in wire.rows_messages(rows):  # Refuse a malformed batch before any of it is enrolled.
+        pass
+    by_subject: dict[str, list[int]] = {}
+    for row, subject in enumerate(rows.subjects):
+        by_subject.setdefault(unicodedata.normalize("NFC", subject), []).append(row)
+    waiting, step = list(by_subject.values()), limits.IF_NEW_SUBJECTS_MAX
+    while waiting:
+        chosen = [row for own in waiting[:step] for row in own]
+        columns: Any = [
+            c and [c[row] for row in chosen] for c in (rows.subjects, rows.groups, rows.attributes)
+        ]
+        request = pb.EnrolIfNewRequest(
+            rows=wire.rows_message(Rows(columns[0], rows.templates[chosen], *columns[1:]), 0, len(chosen)),
+            old_templates=[wire.templates_message(each[chosen]) for each in others],
+        )
+        if step > 1 and request.ByteSize() > wire.PAYLOAD_BYTES_MAX:
+            step //= 2
+        else:
+            yield request
+            del waiting[:step]
+
+
+def enrol_if_new_many(
+    self: GalleryHandle,
+    subjects: str | Iterable[str],
+    templates: Probe,
+    *,
+    groups: Groups = None,
+    attributes: Attributes = None,
+    request_id: str | None = None,
+) -> Operation[list[Admission]]:
+    """`enrol_if_new` for each distinct subject, in order, as if one after another."""
+    subjects, groups = (list(each) if isinstance(each, Iterator) else each for each in (subjects, groups))  # type: ignore[assignment]
+    request_id, admissions = request_id or new_request_id(), list[Admission]()
+
+    def attempt(probes: Sequence[Templates]) -> Operation[None]:
+        newest = yield from _newest(self, probes)
+        others, answered = [each for each in probes if each is not newest], 0
+        for request in _if_new_requests(_rows(subjects, newest, groups, attributes), others):
+            if answered < len(admissions):  # before the formats changed
+                answered += len({unicodedata.normalize("NFC", each) for each in request.rows.subjects})
+                continue
+            request.MergeFrom(
+                wire.build(pb.EnrolIfNewRequest, gallery=self.name, request_id=f"{request_id}/{answered}")
+            )
+            for each in (yield Call("EnrolIfNew", request, lengthy=len(newest) > 1)).admissions:
+                candidates = list(map(wire.candidate_from, each.candidates))
+                admissions.append(
+                    Admission(each.subject, list(each.enrolments), candidates, each.subject_exists)
+                )
+            answered = len(admissions)
+
+    yield from with_templates(self, templates, attempt)
+    return admissions
+
+
+def enrol_if_new(
+    self: GalleryHandle,
+    subject: str,
+    templates: Probe,
+    *,
+    groups: str | Iterable[str] | None = None,
+    attributes: Mapping[str, str] | None = None,
+    request_id: str | None = None,
+) -> Operation[Admission]:
+    """Enrol a subject unless their id is taken or one of their templates matches somebody, atomically.
+
+    The search is exact and includes suspended subjects. During a renewal, pass both formats.
+    """
+    if not isinstance(subject, str):
+        raise InvalidInputError("expected one subject id; use enrol_if_new_many for several")
+    groups = groups if groups is None or isinstance(groups, str) else set(groups)
+    options: dict[str, Any] = {"groups": groups, "attributes": attributes, "request_id": request_id}
+    admissions = yield from enrol_if_new_many(self, subject, templates, **options)
+    if not admissions:
+        raise InvalidInputError("expected at least one template, received none")
+    return admissions[0]
+
+
+def delete(self: GalleryHandle, *subjects: str, missing_ok: bool = False) -> Operation[int]:
+    """Delete all the subjects or none, and return how many. They stop matching at once."""
+    header = {"gallery": self.name, "missing_ok": missing_ok, "request_id": new_request_id()}
+    parts = [
+        subjects[at : at + _DELETE_MESSAGE_SUBJECTS]
+        for at in range(0, len(subjects), _DELETE_MESSAGE_SUBJECTS)
+    ]
+    requests = [wire.build(pb.DeleteSubjectsRequest, subjects=part, **header) for part in parts or [()]]
+    requests[-1].total_rows = len(subjects)
+    return int((yield Call("DeleteSubjects", iter(requests), lengthy=len(requests) > 1)).deleted)

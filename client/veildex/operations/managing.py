@@ -1,0 +1,169 @@
+"""Look after a gallery: its subjects, its threshold, its renewal and its export."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from veildex import limits, wire
+from veildex.calls import Call, Operation, new_request_id
+from veildex.errors import CalibrationError
+from veildex.operations.handle import GalleryHandle, Probe, live_formats, with_templates
+from veildex.results import Calibration, Rows, Subject, SuspectedDuplicate
+from veildex.templates import TemplateFormat, Templates
+from veildex.v1 import gallery_pb2 as pb
+
+
+def _write(self: GalleryHandle, method: str, **values: Any) -> Call:
+    kind = getattr(pb, f"{method}Request")
+    return Call(method, wire.build(kind, gallery=self.name, request_id=new_request_id(), **values))
+
+
+def configure(
+    self: GalleryHandle, *, threshold: int | None = None, tree: bool | None = None
+) -> Operation[None]:
+    """Set the threshold, in place of any calibration, or switch the tree on or off."""
+    yield _write(self, "UpdateGallery", threshold=threshold, tree=tree)
+
+
+def subject(self: GalleryHandle, subject: str) -> Operation[Subject]:
+    """One subject's enrolment ids, groups, attributes and suspension."""
+    found = (
+        yield Call("GetSubject", wire.build(pb.GetSubjectRequest, gallery=self.name, subject=subject))
+    ).subject
+    details = found.details
+    groups, attributes = list(details.groups.names), dict(details.attributes.values)
+    return Subject(found.id, list(found.enrolments), groups, attributes, details.suspended)
+
+
+def _list(self: GalleryHandle, after: str, limit: int | None, **values: Any) -> Operation[list[str]]:
+    found: list[str] = []
+    while True:
+        size = (
+            limits.PAGE_SUBJECTS_MAX if limit is None else min(limit - len(found), limits.PAGE_SUBJECTS_MAX)
+        )
+        request = wire.build(pb.ListSubjectsRequest, gallery=self.name, after=after, limit=size, **values)
+        page = (yield Call("ListSubjects", request)).subjects[:]
+        found += page
+        if len(page) < size or len(found) == limit:
+            return found
+        after = page[-1]
+
+
+def subjects(
+    self: GalleryHandle,
+    *,
+    after: str = "",
+    limit: int | None = None,
+    groups: str | Iterable[str] | None = None,
+) -> Operation[list[str]]:
+    """Subject ids in the order of their UTF-8 bytes: all, or the `limit` that follow the id `after`."""
+    return _list(self, after, limit, groups=wire.groups_message(groups))
+
+
+def pending_renewal(
+    self: GalleryHandle, *, after: str = "", limit: int | None = None
+) -> Operation[list[str]]:
+    """The subjects who still have a template of the old format. Pages as in `subjects`."""
+    return _list(self, after, limit, pending_renewal=True)
+
+
+def update(
+    self: GalleryHandle,
+    subject: str,
+    *,
+    groups: str | Iterable[str] | None = None,
+    attributes: Mapping[str, str] | None = None,
+) -> Operation[None]:
+    """Replace a subject's groups, their attributes, or both."""
+    yield _write(
+        self, "UpdateSubject", subject=subject, details=wire.details_message(groups, attributes, None)
+    )
+
+
+def suspend(self: GalleryHandle, subject: str) -> Operation[None]:
+    """Stop a subject from matching, but keep their templates. They still prevent `enrol_if_new`."""
+    yield _write(self, "UpdateSubject", subject=subject, details=wire.details_message(None, None, True))
+
+
+def resume(self: GalleryHandle, subject: str) -> Operation[None]:
+    """End a suspension."""
+    yield _write(self, "UpdateSubject", subject=subject, details=wire.details_message(None, None, False))
+
+
+def merge(self: GalleryHandle, subject: str, *, into: str) -> Operation[None]:
+    """Give all of `subject`'s templates to `into`, who keeps their own details but takes on a suspension."""
+    yield _write(self, "MergeSubjects", subject=subject, into=into)
+
+
+def move_enrolment(self: GalleryHandle, enrolment: int, *, to: str) -> Operation[None]:
+    """Give one template to another subject, who may be new. It keeps its enrolment id."""
+    yield _write(self, "MoveEnrolment", enrolment=enrolment, to=to)
+
+
+def delete_enrolment(self: GalleryHandle, enrolment: int) -> Operation[None]:
+    """Delete one template, and its subject if it was their last."""
+    yield _write(self, "DeleteEnrolment", enrolment=enrolment)
+
+
+def calibrate(self: GalleryHandle, strangers: Probe | None = None, *, fpir: float) -> Operation[Calibration]:
+    """Set the loosest threshold at which at most `fpir` of strangers match, with 95% confidence.
+
+    `strangers` has one template each of people who are not enrolled. Without them, the gallery's own
+    subjects are compared with each other. The threshold then tightens as the gallery grows.
+    """
+
+    def requests(probes: Sequence[Templates]) -> Iterator[pb.CalibrateRequest]:
+        yield wire.build(pb.CalibrateRequest, gallery=self.name, fpir=fpir, request_id=new_request_id())
+        for probe in probes:
+            step = wire.PAYLOAD_BYTES_MAX // probe.format.row_bytes
+            for first in range(0, len(probe), step):
+                yield pb.CalibrateRequest(strangers=wire.templates_message(probe[first : first + step]))
+        yield pb.CalibrateRequest(total_rows=sum(map(len, probes)))
+
+    def attempt(probes: Sequence[Templates]) -> Operation[Any]:
+        if probes and not len(probes[0]):
+            raise CalibrationError("received no strangers; pass None to compare the gallery with itself")
+        return (yield Call("Calibrate", requests(probes), lengthy=True))
+
+    found = (
+        yield from attempt([]) if strangers is None else with_templates(self, strangers, attempt, newest=True)
+    )
+    duplicates = [
+        SuspectedDuplicate(each.subject_a, each.subject_b, each.distance) for each in found.duplicates
+    ]
+    evidence = found.probes, found.false_matches, found.fpir_bound, found.extrapolated
+    return Calibration(found.threshold, *evidence, duplicates)
+
+
+def begin_renewal(
+    self: GalleryHandle, format: TemplateFormat, *, threshold: int | None = None
+) -> Operation[None]:
+    """Make a second format live. It needs a threshold unless only the key changes."""
+    yield _write(self, "BeginRenewal", format=wire.format_message(format), threshold=threshold)
+    yield from live_formats(self)
+
+
+def finish_renewal(self: GalleryHandle, *, drop_pending: bool = False) -> Operation[int]:
+    """Erase the old format, and return how many subjects that dropped. Refuses to drop any unless told to."""
+    dropped = (yield _write(self, "FinishRenewal", drop_pending=drop_pending)._replace(lengthy=True)).dropped
+    yield from live_formats(self)
+    return int(dropped)
+
+
+def cancel_renewal(self: GalleryHandle) -> Operation[None]:
+    """Withdraw the new format, if it holds nobody."""
+    yield _write(self, "CancelRenewal")
+    yield from live_formats(self)
+
+
+def export_rows(self: GalleryHandle, receive: Callable[[Rows], object]) -> Operation[TemplateFormat]:
+    """Pass the live rows, as they were at one moment, to `receive` in batches. Returns their format."""
+
+    def sink(response: pb.ExportResponse) -> None:
+        if response.HasField("info"):
+            formats.extend(wire.info_from(response.info).formats)
+        else:
+            receive(wire.rows_from(response.rows, formats[0], response.enrolments[:]))
+
+    formats: list[TemplateFormat] = []
+    yield Call("Export", wire.build(pb.ExportRequest, gallery=self.name), sink, lengthy=True)
+    return formats[0]

@@ -1,0 +1,128 @@
+"""What calls return. Distances and counts of work are None for a token whose role does not get them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from veildex.templates import TemplateFormat, Templates
+
+
+class Candidate(NamedTuple):
+    """A subject, by their template nearest to the probe."""
+
+    subject: str
+    enrolment: int
+    distance: int | None
+    attributes: Mapping[str, str]
+
+
+@dataclass(slots=True)
+class SearchResult:
+    """Subjects by distance, then by id."""
+
+    candidates: list[Candidate]
+    compared: int | None  # templates compared in full
+    penetration: float | None  # `compared` over the templates in the gallery
+    bits_read: float | None  # over the template bits in the gallery
+    strategy: str
+
+
+@dataclass(slots=True)
+class Identification(SearchResult):
+    """A decision: every candidate is within the threshold. True in an `if` only on a match."""
+
+    ambiguous: bool  # several subjects matched
+    truncated: bool  # more than k did
+
+    @property
+    def match(self) -> Candidate | None:
+        """The nearest candidate, or None for a stranger."""
+        return self.candidates[0] if self.candidates else None
+
+    def __bool__(self) -> bool:
+        return bool(self.candidates)
+
+
+@dataclass(frozen=True)
+class Verification:
+    """True in an `if` only on a match."""
+
+    match: Candidate | None
+    distance: int | None  # to the subject's nearest template, match or not
+    suspended: bool
+
+    def __bool__(self) -> bool:
+        return self.match is not None
+
+
+@dataclass(frozen=True)
+class Admission:
+    """What `enrol_if_new` did. True in an `if` only if it enrolled."""
+
+    subject: str
+    enrolments: list[int]
+    candidates: list[Candidate]  # who prevented it
+    subject_exists: bool  # The id was taken, which prevents it too.
+
+    @property
+    def enrolled(self) -> bool:
+        return bool(self.enrolments)
+
+    def __bool__(self) -> bool:
+        return self.enrolled
+
+
+@dataclass(frozen=True)
+class GalleryInfo:
+    name: str
+    subjects: int
+    templates: int
+    threshold: int | None  # of the newest format, at the present size
+    formats: list[TemplateFormat]  # one, or during a renewal the old and then the new
+    thresholds: list[int | None]  # for each format
+    pending_renewal: int  # subjects who still have a template of the old format
+    fpir: float | None  # that the gallery was calibrated to
+    pattern_bits: int
+    tree: bool
+    disk_bytes: int
+    damage: str  # If not empty, the gallery can only be dropped.
+
+
+@dataclass(frozen=True)
+class Subject:
+    id: str
+    enrolments: list[int]
+    groups: list[str]
+    attributes: Mapping[str, str]
+    suspended: bool
+
+
+class SuspectedDuplicate(NamedTuple):
+    subject_a: str
+    subject_b: str
+    distance: int
+
+
+@dataclass(frozen=True)
+class Calibration:
+    threshold: int
+    probes: int
+    false_matches: int  # the probes that match somebody at this threshold
+    fpir_bound: float  # The rate is below this, with 95% confidence.
+    extrapolated: bool  # The probes were too few to count the rate.
+    duplicates: list[SuspectedDuplicate]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Templates with their subjects, as `enrol_batches` takes and `export` gives them.
+
+    Each other field has a value for each row. Where it, or its value, is None the subject keeps their own.
+    """
+
+    subjects: Sequence[str]
+    templates: Templates
+    groups: Sequence[Sequence[str] | None] | None = None
+    attributes: Sequence[Mapping[str, str] | None] | None = None
+    suspended: Sequence[bool | None] | None = None
+    enrolments: Sequence[int] | None = None  # set by `export`, and ignored by `enrol_batches`

@@ -1,0 +1,60 @@
+"""Transports that send single `identify` and `search` calls down a stream that stays open.
+
+That spares each call the setting up of an RPC. A stream that fails is opened again by the next call.
+"""
+
+import threading
+from collections.abc import Iterator
+from queue import SimpleQueue
+from typing import Any
+
+from veildex.calls import Call, Transport
+from veildex.errors import UnavailableError
+from veildex.v1 import gallery_pb2 as pb
+
+STREAMED = {
+    "Identify": ("IdentifyStream", pb.IdentifyStreamRequest, pb.IdentifyResponse),
+    "Search": ("SearchStream", pb.SearchStreamRequest, pb.SearchResponse),
+}
+
+
+class StreamTransport:
+    def __init__(self, inner: Transport) -> None:
+        self._inner, self._turn = inner, threading.Lock()
+        self._open: dict[str, tuple[SimpleQueue[Any], Iterator[Any]]] = {}
+
+    def call(self, call: Call) -> Any:
+        if call.method not in STREAMED:
+            return self._inner.call(call)
+        with self._turn:
+            try:
+                return self._exchange(call)
+            except (
+                UnavailableError
+            ):  # The server may have closed an idle stream, and a search is safe to repeat.
+                return self._exchange(call)
+
+    def _exchange(self, call: Call) -> Any:
+        method, request, response = STREAMED[call.method]
+        if method not in self._open:
+            queue: SimpleQueue[Any] = SimpleQueue()
+            self._open[method] = (
+                queue,
+                self._inner.call(Call(method, iter(queue.get, None), id, lengthy=True)),
+            )
+        queue, answers = self._open[method]
+        try:
+            queue.put(request(query=call.request.query))
+            return response(result=next(answers).results[0])
+        except BaseException:  # An answer that came late would be taken for the next probe's.
+            self._end(method)
+            raise
+
+    def _end(self, method: str) -> None:
+        queue, answers = self._open.pop(method)
+        queue.put(None)
+        answers.close()  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        for method in list(self._open):
+            self._end(method)

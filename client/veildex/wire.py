@@ -1,0 +1,200 @@
+"""Translate between the public types and the protobuf messages. Users never meet the latter."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import numpy as np
+from google.protobuf.message import Message
+
+from veildex import limits, results
+from veildex.errors import InvalidInputError, LimitError
+from veildex.templates import TemplateFormat, Templates
+from veildex.v1 import gallery_pb2, types_pb2
+
+SERVICES = (gallery_pb2.DESCRIPTOR.services_by_name["GalleryService"],)
+METHODS = {method.name: method for service in SERVICES for method in service.methods}
+ERROR_KEY = "veildex-error"
+PAYLOAD_BYTES_MAX = limits.MESSAGE_BYTES_MAX - 4096  # The rest is for the fields around it.
+
+M = TypeVar("M", bound=Message)
+
+
+def build(kind: type[M], /, **values: Any) -> M:
+    """A message of the values that are not None. Protobuf's complaints about them become ours."""
+    try:
+        return kind(**values)
+    except (TypeError, ValueError, OverflowError):
+        for name, value in values.items():
+            try:
+                kind(**{name: value})
+            except (TypeError, ValueError, OverflowError):
+                raise InvalidInputError(_complaint(kind, name, value)) from None
+        raise
+
+
+def _complaint(kind: type[Message], name: str, value: object) -> str:
+    field = kind.DESCRIPTOR.fields_by_name[name]
+    wanted = {field.CPPTYPE_BOOL: "True or False", field.CPPTYPE_DOUBLE: "a number"}.get(field.cpp_type)
+    if field.cpp_type in (field.CPPTYPE_STRING, field.CPPTYPE_MESSAGE):
+        return f"{name} must be valid Unicode text; convert numbers with str()"
+    return f"{name} must be {wanted or 'a whole number that is not negative'}, received {value!r}"
+
+
+def optional(message: Message, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None
+
+
+def format_message(format: TemplateFormat) -> types_pb2.TemplateFormat:
+    if not isinstance(format, TemplateFormat):
+        raise InvalidInputError(
+            f"expected a TemplateFormat, such as protector.format; received {type(format).__name__}"
+        )
+    values = {each.name: getattr(format, each.name) for each in fields(format)}
+    return build(
+        types_pb2.TemplateFormat, **values | {"parts": [format_message(part) for part in format.parts]}
+    )
+
+
+def format_from(message: types_pb2.TemplateFormat) -> TemplateFormat:
+    values = {each.name: getattr(message, each.name) for each in fields(TemplateFormat)}
+    parts = tuple(format_from(part) for part in message.parts)
+    values.update(parameters=dict(message.parameters), parts=parts)
+    return TemplateFormat(**values)
+
+
+def templates_message(templates: Templates, *, hints: bool = False) -> types_pb2.Templates:
+    message = types_pb2.Templates(format_id=templates.format.id, bits=templates.bits.tobytes())
+    if hints and templates.hints is not None:
+        message.hints = templates.hints.tobytes()
+    return message
+
+
+def groups_message(groups: str | Iterable[str] | None) -> types_pb2.Groups | None:
+    if groups is None:
+        return None
+    return build(types_pb2.Groups, names=[groups] if isinstance(groups, str) else groups)
+
+
+def details_message(
+    groups: str | Iterable[str] | None, attributes: Mapping[str, str] | None, suspended: bool | None
+) -> types_pb2.Details:
+    if attributes is not None and not (
+        isinstance(attributes, Mapping)
+        and all(isinstance(text, str) for pair in attributes.items() for text in pair)
+    ):
+        raise InvalidInputError("attributes must map text to text; convert numbers with str()")
+    values = None if attributes is None else build(types_pb2.Attributes, values=attributes)
+    return build(types_pb2.Details, groups=groups_message(groups), attributes=values, suspended=suspended)
+
+
+def _details_table(rows: results.Rows, first: int, end: int) -> tuple[list[types_pb2.Details], list[int]]:
+    """The distinct details of some rows, and each row's place among them."""
+    columns = [rows.groups, rows.attributes, rows.suspended]
+    if all(column is None for column in columns):
+        return [], []
+    table, indexes, places = list[types_pb2.Details](), [], dict[object, int]()
+    blank = [None] * (end - first)
+    for groups, attributes, suspended in zip(
+        *(blank if c is None else c[first:end] for c in columns), strict=True
+    ):
+        try:
+            key = (
+                groups if groups is None or isinstance(groups, str) else tuple(groups),
+                attributes if attributes is None else tuple(attributes.items()),
+                suspended,
+            )
+            indexes.append(places.setdefault(key, len(table)))
+        except (TypeError, AttributeError):
+            raise InvalidInputError(
+                "groups must be lists of text, and attributes must map text to text"
+            ) from None
+        if indexes[-1] == len(table):
+            table.append(details_message(groups, attributes, suspended))
+    return table, indexes
+
+
+def rows_message(rows: results.Rows, first: int, end: int) -> types_pb2.Rows:
+    subjects, (details, indexes) = rows.subjects[first:end], _details_table(rows, first, end)
+    return build(
+        types_pb2.Rows,
+        subjects=subjects.tolist() if isinstance(subjects, np.ndarray) else subjects,
+        templates=types_pb2.Templates(
+            format_id=rows.templates.format.id, bits=rows.templates.bits[first:end].tobytes()
+        ),
+        details=details,
+        detail_indexes=indexes,
+    )
+
+
+def rows_messages(rows: results.Rows) -> Iterator[types_pb2.Rows]:
+    """Any number of rows, in messages that leave room for their enrolment ids."""
+    for name in ("subjects", "groups", "attributes", "suspended"):
+        column = getattr(rows, name)
+        if column is not None and len(column) != len(rows.templates):
+            raise InvalidInputError(
+                f"received {len(rows.templates):,} templates, but {name} for {len(column):,}"
+            )
+    first, step = 0, PAYLOAD_BYTES_MAX // (rows.templates.format.row_bytes + 64)
+    while first < len(rows.templates):
+        end = min(first + step, len(rows.templates))
+        message = rows_message(rows, first, end)
+        if message.ByteSize() + 10 * (end - first) <= PAYLOAD_BYTES_MAX:
+            yield message
+            first = end
+        elif end - first == 1:
+            raise LimitError(f"row {first} is larger than a message's {limits.MESSAGE_BYTES_MAX >> 20} MiB")
+        else:
+            step = (end - first) // 2
+
+
+def rows_from(message: types_pb2.Rows, format: TemplateFormat, enrolments: Sequence[int]) -> results.Rows:
+    bits = np.frombuffer(message.templates.bits, np.uint8).reshape(-1, format.row_bytes)
+    table = [
+        (list(each.groups.names), dict(each.attributes.values), each.suspended) for each in message.details
+    ]
+    columns = zip(*(table[index] for index in message.detail_indexes), strict=True) if table else (None,) * 3
+    groups, attributes, suspended = columns
+    return results.Rows(
+        list(message.subjects), Templates(bits, format), groups, attributes, suspended, enrolments
+    )
+
+
+def candidate_from(message: types_pb2.Candidate) -> results.Candidate:
+    distance = message.distance
+    attributes = message.attributes
+    values = (
+        message.subject,
+        message.enrolment,
+        distance if distance or message.HasField("distance") else None,
+        dict(attributes) if attributes else {},
+    )
+    return tuple.__new__(results.Candidate, values)  # Twice as quick as the class's own constructor.
+
+
+def _search_values(message: types_pb2.Result) -> tuple[Any, ...]:
+    candidates = list(map(candidate_from, message.candidates[:]))
+    if message.HasField("compared"):
+        return candidates, message.compared, message.penetration, message.bits_read, message.strategy
+    return candidates, None, None, None, message.strategy
+
+
+def search_result_from(message: types_pb2.Result) -> results.SearchResult:
+    return results.SearchResult(*_search_values(message))
+
+
+def identification_from(message: types_pb2.Result) -> results.Identification:
+    return results.Identification(*_search_values(message), message.ambiguous, message.truncated)  # type: ignore[call-arg]
+
+
+def info_from(message: types_pb2.GalleryInfo) -> results.GalleryInfo:
+    thresholds = [optional(live, "threshold") for live in message.formats]
+    same = ("name", "subjects", "pending_renewal", "pattern_bits", "tree", "disk_bytes", "damage")
+    return results.GalleryInfo(
+        templates=sum(live.templates for live in message.formats),
+        threshold=thresholds[-1] if thresholds else None,
+        formats=[format_from(live.format) for live in message.formats],
+        thresholds=thresholds,
+        fpir=optional(message, "fpir"),
+        **{name: getattr(message, name) for name in same},
+    )

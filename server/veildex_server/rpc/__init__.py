@@ -1,0 +1,1 @@
+"""The service: messages in, messages out; and what serves it over gRPC."""
