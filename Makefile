@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint stubs
+
+demo: .venv/server
+	$(BIN)/veildex demo
+
+test: .venv/dev
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Stubs need a runtime at least as new as their generator, so an old generator has a venv of its own.
+stubs: .tools/protoc
+	.tools/protoc/bin/python -m grpc_tools.protoc -Iprotos --python_out=client --pyi_out=client protos/veildex/v1/*.proto
+
+.tools/protoc:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet grpcio-tools==1.71.0
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/server .venv/dev: .venv/%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
