@@ -94,6 +94,7 @@ class Gallery(handle.GalleryHandle):
 
     configure = awaitable(managing.configure)
     calibrate = awaitable(managing.calibrate)
+    export = awaitable(managing.export)
     export_rows = awaitable(managing.export_rows)
 
     begin_renewal = awaitable(managing.begin_renewal)

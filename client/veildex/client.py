@@ -57,6 +57,7 @@ class Gallery(handle.GalleryHandle):
 
     configure = blocking(managing.configure)
     calibrate = blocking(managing.calibrate)
+    export = blocking(managing.export)
     export_rows = blocking(managing.export_rows)
 
     begin_renewal = blocking(managing.begin_renewal)

@@ -1,12 +1,16 @@
 """Look after a gallery: its subjects, its threshold, its renewal and its export."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TextIO, cast
 
 from veildex import limits, wire
 from veildex.calls import Call, Operation, new_request_id
 from veildex.errors import CalibrationError
+from veildex.files import Batch
+from veildex.files.template_lines import TemplateWriter
 from veildex.operations.handle import GalleryHandle, Probe, live_formats, with_templates
+from veildex.output import private_file
 from veildex.results import Calibration, Rows, Subject, SuspectedDuplicate
 from veildex.templates import TemplateFormat, Templates
 from veildex.v1 import gallery_pb2 as pb
@@ -167,3 +171,17 @@ def export_rows(self: GalleryHandle, receive: Callable[[Rows], object]) -> Opera
     formats: list[TemplateFormat] = []
     yield Call("Export", wire.build(pb.ExportRequest, gallery=self.name), sink, lengthy=True)
     return formats[0]
+
+
+def export(self: GalleryHandle, path: str | os.PathLike[str], *, overwrite: bool = False) -> Operation[int]:
+    """Write the live rows to a JSON Lines file that `veildex enrol` reads back. Returns how many."""
+
+    def write(rows: Any) -> None:
+        details = {name: getattr(rows, name) for name in ("subjects", "groups", "attributes", "suspended")}
+        writer.write(Batch(rows.templates.bits, format=rows.templates.format, **details))
+
+    format = (yield from live_formats(self))[-1]
+    with private_file(path, text=True, overwrite=overwrite) as file:
+        writer = TemplateWriter(cast(TextIO, file), format)
+        yield from export_rows(self, write)
+        return writer.finish()

@@ -36,6 +36,7 @@ from veildex_server.kernels.rows import ROWS, digest, mix
 _CLAIMED, _DONE, _RADII = 0, 1, 8
 _SPINS_MAX = 50_000  # a few hundred microseconds: the time that another thread's last task should take
 _ROWS_FOR_A_LEAF = 64  # a tree that needs more leaves than the block's rows over this gives way to a scan
+_LEAVES_MIN = 8192
 
 _SETTINGS, _SEGMENTS = reads(SETTINGS), reads(SEGMENT)
 _HINTS, _TALLIES = reads(np.uint8, 2), writes(np.int64, 3)
@@ -196,7 +197,7 @@ def work(
                 index = forests[task // len(probes)]
                 segment = segments[index]
                 symbols = array_at(segment.tree_symbols, (segment.trees, segment.tree_depth), np.uint32)
-                budget = segment.trees + segment.count // _ROWS_FOR_A_LEAF
+                budget = max(segment.count // _ROWS_FOR_A_LEAF, _LEAVES_MIN)
                 # With no threshold, a cheap pass at a small radius finds a real one first.
                 for seeding in range(job.radius * job.symbol_bits == job.bits, -1, -1):
                     flips = filters[radius[0] // 8 if seeding else radius[0]].flips
