@@ -1,11 +1,10 @@
 """Enrol, renew and delete."""
 
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from typing import Any
 
-from veildex import limits, wire
+from veildex import limits, names, wire
 from veildex.calls import Call, Operation, new_request_id
 from veildex.errors import FormatMismatchError, InvalidInputError
 from veildex.operations.handle import GalleryHandle, Probe, explained, live_formats, with_templates
@@ -145,11 +144,13 @@ def enrol_batches(
 
 def _if_new_requests(rows: Rows, others: Sequence[Templates]) -> Iterator[pb.EnrolIfNewRequest]:
     """Each subject's rows travel together."""
-    for _ in wire.rows_messages(rows):  # Refuse a malformed batch before any of it is enrolled.
-        pass
+    for message in wire.rows_messages(rows):  # Refuse a malformed batch before any of it is enrolled.
+        for details in message.details:
+            names.groups(details.groups.names)
+            names.attributes(details.attributes.values)
     by_subject: dict[str, list[int]] = {}
     for row, subject in enumerate(rows.subjects):
-        by_subject.setdefault(unicodedata.normalize("NFC", subject), []).append(row)
+        by_subject.setdefault(names.subject(subject, row), []).append(row)
     waiting, step = list(by_subject.values()), limits.IF_NEW_SUBJECTS_MAX
     while waiting:
         chosen = [row for own in waiting[:step] for row in own]
@@ -185,7 +186,7 @@ def enrol_if_new_many(
         others, answered = [each for each in probes if each is not newest], 0
         for request in _if_new_requests(_rows(subjects, newest, groups, attributes), others):
             if answered < len(admissions):  # before the formats changed
-                answered += len({unicodedata.normalize("NFC", each) for each in request.rows.subjects})
+                answered += len({names.normal(each) for each in request.rows.subjects})
                 continue
             request.MergeFrom(
                 wire.build(pb.EnrolIfNewRequest, gallery=self.name, request_id=f"{request_id}/{answered}")

@@ -1,13 +1,12 @@
 """Check what a request holds and turn it into the engine's terms. Nothing unchecked gets past here."""
 
 import json
-import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from veildex import limits
+from veildex import limits, names
 from veildex.errors import InvalidInputError, LimitError, TemplateSizeError
 from veildex.templates import TemplateFormat, Templates
 from veildex.v1 import types_pb2
@@ -25,47 +24,14 @@ _K_DEFAULT = 10
 _UNSET_COLUMN = Texts.of([UNSET])
 
 
-def normal(text: str) -> str:
-    return text if text.isascii() else unicodedata.normalize("NFC", text)
-
-
-def name(text: str, kind: str) -> str:
-    """Of a gallery or a group."""
-    text = normal(text)
-    limits.within(f"the bytes of a {kind}'s name", len(text.encode()), 1, limits.NAME_BYTES_MAX)
-    if not text.isprintable():
-        raise InvalidInputError(f"a {kind}'s name must be printable, received {text!r}")
-    return text
-
-
 def subjects(ids: Sequence[str], first_row: int = 0) -> Texts:
-    column = Texts.from_bytes(normal("\0".join([*ids, ""])).encode())
-    if len(column) != len(ids):
-        row = next(row for row, each in enumerate(ids) if "\0" in each)
-        raise InvalidInputError(f"the subject id in row {first_row + row} holds a NUL character")
+    """`names.subject` for a whole column at once."""
+    column = Texts.from_bytes(names.normal("\0".join([*ids, ""])).encode())
     sizes = column.offsets[1:] - column.offsets[:-1] - 1
-    if len(ids) and not 0 < sizes.min() <= sizes.max() <= limits.SUBJECT_BYTES_MAX:
-        row = int(np.flatnonzero((sizes == 0) | (sizes > limits.SUBJECT_BYTES_MAX))[0])
-        limits.within(
-            f"the bytes of the subject id in row {first_row + row}",
-            int(sizes[row]),
-            1,
-            limits.SUBJECT_BYTES_MAX,
-        )
+    if len(column) != len(ids) or (ids and not 0 < sizes.min() <= sizes.max() <= limits.SUBJECT_BYTES_MAX):
+        for row, id in enumerate(ids, first_row):
+            names.subject(id, row)
     return column
-
-
-def subject(id: str) -> str:
-    id = normal(id)
-    if "\0" in id:
-        raise InvalidInputError("a subject id cannot hold a NUL character")
-    limits.within("the bytes of a subject id", len(id.encode()), 1, limits.SUBJECT_BYTES_MAX)
-    return id
-
-
-def _group_names(message: types_pb2.Groups) -> tuple[str, ...]:
-    limits.within("the number of groups", len(message.names), 0, limits.SUBJECT_GROUPS_MAX)
-    return tuple(sorted({name(each, "group") for each in message.names}))
 
 
 def group_filter(request: Any) -> tuple[str, ...] | None:
@@ -75,22 +41,17 @@ def group_filter(request: Any) -> tuple[str, ...] | None:
         raise InvalidInputError(
             "a filter of no groups would find nobody; name a group, or leave the filter out"
         )
-    return _group_names(request.groups)
+    return names.groups(request.groups.names)
 
 
 def details(message: types_pb2.Details) -> dict[str, str]:
     """Those that are present, as `storage.rows.Rows` holds them."""
     found = {}
     if message.HasField("groups"):
-        names = _group_names(message.groups)
-        found["groups"] = "\n".join(["", *names, ""]) if names else ""
+        groups = names.groups(message.groups.names)
+        found["groups"] = "\n".join(["", *groups, ""]) if groups else ""
     if message.HasField("attributes"):
-        limits.within(
-            "the number of attributes", len(message.attributes.values), 0, limits.SUBJECT_ATTRIBUTES_MAX
-        )
-        values = dict(sorted(message.attributes.values.items()))
-        size = len("".join([*values, *values.values()]).encode())
-        limits.within("the bytes of a subject's attributes", size, 0, limits.ATTRIBUTE_BYTES_MAX)
+        values = names.attributes(message.attributes.values)
         found["attributes"] = json.dumps(values, ensure_ascii=False, separators=(",", ":")) if values else ""
     if message.HasField("suspended"):
         found["suspended"] = "1" if message.suspended else ""

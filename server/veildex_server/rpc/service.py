@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from veildex import limits, wire
+from veildex import limits, names, wire
 from veildex.errors import FormatMismatchError, InvalidInputError, StorageError
 from veildex.v1 import gallery_pb2 as pb
 from veildex.v1 import types_pb2
@@ -45,12 +45,12 @@ class Service:
         self._engine = engine
 
     def _gallery(self, name: str) -> Gallery:
-        return self._engine.store.state.gallery(decode.normal(name))
+        return self._engine.store.state.gallery(names.normal(name))
 
     def _write(
         self, request: Any, check: CallerCheck, change: Callable[..., Ints | None], *arguments: Any
     ) -> Ints:
-        name = decode.normal(request.gallery)
+        name = names.normal(request.gallery)
         return self._engine.writer.write(
             lambda draft: change(draft, name, *arguments), _request(request, check)
         )
@@ -58,7 +58,7 @@ class Service:
     # Galleries
 
     def CreateGallery(self, request: pb.CreateGalleryRequest, check: CallerCheck) -> pb.CreateGalleryResponse:
-        name, format = decode.name(request.gallery, "gallery"), wire.format_from(request.format)
+        name, format = names.name(request.gallery, "gallery"), wire.format_from(request.format)
         pattern_bits = request.pattern_bits if request.HasField("pattern_bits") else 4
         settings = format, wire.optional(request, "threshold"), pattern_bits, request.tree
         self._write(request, check, galleries.create, *settings)
@@ -66,7 +66,7 @@ class Service:
 
     def GetGallery(self, request: pb.GetGalleryRequest, check: CallerCheck) -> pb.GetGalleryResponse:
         state, brief = self._engine.store.state, request.formats_only
-        gallery = state.gallery(decode.normal(request.gallery), even_damaged=not brief)
+        gallery = state.gallery(names.normal(request.gallery), even_damaged=not brief)
         return pb.GetGalleryResponse(info=encode.info(gallery, formats_only=brief))
 
     def ListGalleries(self, request: pb.ListGalleriesRequest, check: CallerCheck) -> pb.ListGalleriesResponse:
@@ -92,7 +92,7 @@ class Service:
         first = decode.first_of(requests)
         if first.mode not in pb.EnrolMode.values():
             raise InvalidInputError(f"the mode {first.mode} is unknown")
-        name, mode = decode.normal(first.gallery), enrolment.Mode(first.mode)
+        name, mode = names.normal(first.gallery), enrolment.Mode(first.mode)
         with closing(Staging(self._engine.store.folder)) as staging:
             # No snapshot is held while we wait for the client, since that would hold up an erasure.
             format = enrolment.require_format(self._gallery(name), None, mode)
@@ -115,7 +115,7 @@ class Service:
 
     def EnrolIfNew(self, request: pb.EnrolIfNewRequest, check: CallerCheck) -> pb.EnrolIfNewResponse:
         state = self._engine.store.state
-        gallery = state.gallery(decode.normal(request.gallery))
+        gallery = state.gallery(names.normal(request.gallery))
         format = enrolment.require_format(gallery, request.rows.templates.format_id, enrolment.Mode.ADD)
         probes = decode.probes(gallery, [request.rows.templates, *request.old_templates])
         limits.within("the number of rows", len(request.rows.subjects), 1, limits.STAGED_ROWS_MAX)
@@ -218,7 +218,7 @@ class Service:
         probes = decode.probes(gallery, request.probes[:])
         lookup.require_one(probes)
         verdict = lookup.verify(
-            gallery, decode.subject(request.subject), probes, wire.optional(request, "threshold")
+            gallery, names.subject(request.subject), probes, wire.optional(request, "threshold")
         )
         response = pb.VerifyResponse(distance=verdict.nearest.distance, suspended=verdict.suspended)
         if verdict.matched:
@@ -229,7 +229,7 @@ class Service:
     # Subjects
 
     def GetSubject(self, request: pb.GetSubjectRequest, check: CallerCheck) -> pb.GetSubjectResponse:
-        subject = decode.subject(request.subject)
+        subject = names.subject(request.subject)
         found = subjects.rows_of(self._gallery(request.gallery), subject)
         enrolments = sorted(id for each in found for id in each.segment.rows.enrolments[each.at].tolist())
         details = encode.details(subjects.details_of(found[0]))
@@ -240,7 +240,7 @@ class Service:
     def ListSubjects(self, request: pb.ListSubjectsRequest, check: CallerCheck) -> pb.ListSubjectsResponse:
         limit = request.limit if request.HasField("limit") else limits.PAGE_SUBJECTS_MAX
         selection = (
-            request.after and decode.subject(request.after),
+            request.after and names.subject(request.after),
             limits.within("limit", limit, 1, limits.PAGE_SUBJECTS_MAX),
             decode.group_filter(request),
             request.pending_renewal,
@@ -249,18 +249,18 @@ class Service:
 
     def UpdateSubject(self, request: pb.UpdateSubjectRequest, check: CallerCheck) -> pb.UpdateSubjectResponse:
         self._write(
-            request, check, subjects.update, decode.subject(request.subject), decode.details(request.details)
+            request, check, subjects.update, names.subject(request.subject), decode.details(request.details)
         )
         return pb.UpdateSubjectResponse()
 
     def MergeSubjects(self, request: pb.MergeSubjectsRequest, check: CallerCheck) -> pb.MergeSubjectsResponse:
         self._write(
-            request, check, subjects.merge, decode.subject(request.subject), decode.subject(request.into)
+            request, check, subjects.merge, names.subject(request.subject), names.subject(request.into)
         )
         return pb.MergeSubjectsResponse()
 
     def MoveEnrolment(self, request: pb.MoveEnrolmentRequest, check: CallerCheck) -> pb.MoveEnrolmentResponse:
-        self._write(request, check, subjects.move, request.enrolment, decode.subject(request.to))
+        self._write(request, check, subjects.move, request.enrolment, names.subject(request.to))
         return pb.MoveEnrolmentResponse()
 
     def DeleteEnrolment(

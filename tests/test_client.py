@@ -1,0 +1,102 @@
+"""What differs between the ways in: asyncio, closing, forking, and the exported names."""
+
+import asyncio
+import inspect
+import os
+import subprocess
+import sys
+
+import pytest
+
+import veildex
+from support import external, random_templates
+
+
+def public(thing):
+    return {name for name in dir(thing) if not name.startswith("_")}
+
+
+def test_exports_are_listed():
+    assert {name for name in public(veildex) if not inspect.ismodule(getattr(veildex, name))} <= set(
+        veildex.__all__
+    )
+    assert all(hasattr(veildex, name) for name in veildex.__all__)
+
+
+def test_asyncio_has_every_method():
+    assert public(veildex.aio.Gallery) == public(veildex.Gallery)
+    assert public(veildex.aio.Client) == public(veildex.Client)
+
+
+def test_asyncio_client(shared_server, grpc_client, random, tmp_path):
+    templates = random_templates(random, 700, external())
+    subjects = [str(row) for row in range(700)]
+
+    def failing():
+        yield veildex.Rows(subjects, templates)
+        raise ZeroDivisionError
+
+    async def main():
+        async with veildex.aio.connect(shared_server.address, shared_server.token) as db:
+            gallery = await db.create_gallery("g", templates.format, threshold=60)
+            with pytest.raises(ZeroDivisionError):
+                await gallery.enrol_batches(failing())
+            await gallery.enrol(subjects, templates)
+            singles = await asyncio.gather(*map(gallery.identify, templates[:10]))
+            assert [result.match.subject for result in singles] == subjects[:10]
+            assert [result.match.subject for result in await gallery.identify_many(templates)] == subjects
+            async with gallery.stream() as camera:
+                assert await asyncio.gather(*map(camera.identify, templates[:10])) == singles
+                with pytest.raises(veildex.LimitError):
+                    await camera.identify(templates[0], k=0)
+                assert await camera.identify(templates[0]) == singles[0]
+            with pytest.raises(veildex.FormatMismatchError, match="expected bits 256, received 64"):
+                await gallery.identify_many(random_templates(random, 1, external(64)))
+            with pytest.raises(veildex.SubjectNotFoundError):
+                await gallery.delete("nobody")
+            assert await gallery.delete("0") == 1
+            assert await gallery.formats() == [templates.format]
+            await db.backup(tmp_path / "backup")
+
+    asyncio.run(main())
+    veildex.restore(tmp_path / "backup", tmp_path / "restored")
+    with veildex.open(tmp_path / "restored") as restored:
+        assert restored.gallery("g").info().subjects == 699
+
+
+def test_closed_client_says_so(tmp_path, shared_server):
+    for client in (veildex.open(tmp_path), shared_server.connect()):
+        client.close()
+        client.close()
+        with pytest.raises(veildex.UnavailableError, match="closed"):
+            client.galleries()
+
+
+def test_folder_is_opened_once_and_keeps_its_answers(tmp_path, random):
+    templates = random_templates(random, 2, external())
+    with veildex.open(tmp_path) as client:
+        gallery = client.create_gallery("g", templates.format, threshold=0)
+        gallery.enrol("s", templates[0])
+        gallery.delete("s")
+        gallery.enrol("s", templates[1])
+        with pytest.raises(veildex.FolderError, match="open already"):
+            veildex.open(tmp_path)
+    with veildex.open(tmp_path) as client:
+        assert [bool(result) for result in client.gallery("g").identify_many(templates)] == [False, True]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_embedded_store_refuses_a_forked_child_and_never_hangs(embedded_client):
+    if (child := os.fork()) == 0:
+        try:
+            embedded_client.create_gallery("g", external())
+        except veildex.UnavailableError as error:
+            os._exit(0 if "fork" in str(error) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_client_imports_nothing_of_the_server():
+    code = "import sys, veildex; print(*{'veildex_server', 'numba', 'lmdb'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"
