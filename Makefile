@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint stubs
+.PHONY: demo docs test lint stubs
 
 demo: .venv/server
 	$(BIN)/veildex demo
@@ -14,6 +14,9 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/server
+	$(BIN)/python -m veildex.cli.reference > docs/commands.md
 
 # Stubs need a runtime at least as new as their generator, so an old generator has a venv of its own.
 stubs: .tools/protoc

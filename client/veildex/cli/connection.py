@@ -10,9 +10,29 @@ import click
 
 import veildex
 
+Connect = Callable[..., veildex.Client]
 
-def with_client(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command an open `veildex.Client` as its first argument."""
+
+def _chosen(data: Path | None, server: str | None) -> tuple[Path | None, str | None]:
+    """A flag on the command line beats the other one's environment variable."""
+    source = click.get_current_context().get_parameter_source
+    if data and server and source("data") != source("server"):
+        return (data, None) if source("data") is click.core.ParameterSource.COMMANDLINE else (None, server)
+    if bool(data) == bool(server):
+        raise click.UsageError("give either --data DIR or --server HOST:PORT")
+    return data, server
+
+
+def _open(data: Path, create: bool) -> veildex.Client:
+    if not create and not any((data / name).exists() for name in ("catalog.lmdb", "lock")):
+        raise veildex.NotFoundError(
+            f"{data} is not a data folder; check --data, or start one with `veildex enrol --create`"
+        )
+    return veildex.open(data)
+
+
+def with_connect(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command, as its first argument, a function `connect(create=False)` that opens the client."""
 
     @click.option(
         "--data",
@@ -26,10 +46,23 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
     )
     @functools.wraps(command)
     def connected(data: Path | None, server: str | None, token_file: Path | None, **options: Any) -> None:
-        if bool(data) == bool(server):
-            raise click.UsageError("give either --data DIR or --server HOST:PORT")
-        token = token_file.read_text() if token_file else os.environ.get("VEILDEX_TOKEN")
-        with veildex.open(data) if data else veildex.connect(server or "", token) as client:
-            command(client, **options)
+        def connect(create: bool = False) -> veildex.Client:
+            folder, address = _chosen(data, server)
+            token = token_file.read_text(errors="replace") if token_file else os.environ.get("VEILDEX_TOKEN")
+            return _open(folder, create) if folder else veildex.connect(address or "", token)
+
+        command(connect, **options)
 
     return connected
+
+
+def with_client(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command an open `veildex.Client` as its first argument."""
+
+    @with_connect
+    @functools.wraps(command)
+    def opened(connect: Connect, /, **options: Any) -> None:
+        with connect() as client:
+            command(client, **options)
+
+    return opened

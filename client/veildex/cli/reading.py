@@ -1,13 +1,16 @@
 """The arguments and options that say which files to read, and how they are laid out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import click
 
 from veildex.cli.options import Decorator, bundle
+from veildex.cli.output import progress
 from veildex.errors import EmbeddingError
+from veildex.files import read_batches
 from veildex.files.layout import CHOICES, Batch, Layout
 
 
@@ -57,6 +60,20 @@ def with_layout(*, labelled: bool = False, templates: bool = False, details: boo
     """
     options = (*_EMBEDDINGS, *(_TEMPLATES if templates else ()), *(_DETAILS if details else ()))
     return bundle("layout", lambda **values: Layout(labels_required=labelled, **values), *options)
+
+
+def started(files: Sequence[str], layout: Layout) -> tuple[Batch, Iterator[Batch]]:
+    """The first batch, which shows what the files hold, and all the batches."""
+    batches = read_batches(files, layout)
+    first = next(batches)
+    return first, chain([first], batches)
+
+
+def tracked(title: str, batches: Iterable[Batch]) -> Iterator[Batch]:
+    with progress(title) as advance:
+        for batch in batches:
+            yield batch
+            advance(len(batch))
 
 
 @contextmanager
