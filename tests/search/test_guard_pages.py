@@ -51,7 +51,7 @@ def test_kernels_read_only_their_arrays(tmp_path, random, bits, symbol_bits, cou
         Question(5, 0.9, "sieve"),
         Question(5, strategy="bins", pattern_bits=2, max_bins=4),
     ):
-        for probes in (words[1:2], words[:9]):
+        for probes in (words[99:100], words[:9]):
             for threshold in (None, format.symbols // 3):
                 a, b = (
                     searcher.search(
