@@ -1,5 +1,7 @@
 """Identify, search and verify."""
 
+from __future__ import annotations  # Or each call would evaluate those of its inner functions.
+
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypedDict, TypeVar, Unpack
 
@@ -44,26 +46,25 @@ def _query(self: GalleryHandle, options: Any) -> types_pb2.Query:
 def _add_probes(query: types_pb2.Query, probes: Sequence[Templates], rows: slice) -> None:
     # Hints tell the server more than the template does, so only an approximate search sends them.
     approximate = 0 < query.recall < 1 and query.strategy != "exact"
+    query.ClearField("probes")
     for probe in probes:
         hints = probe.hints[rows].tobytes() if approximate and probe.hints is not None else None
         query.probes.add(format_id=probe.format.id, bits=probe.bits[rows].tobytes(), hints=hints)
 
 
 def _one(self: GalleryHandle, method: str, kind: Any, probe: Probe | int, options: Any) -> Operation[Any]:
-    query = _query(self, options)
-
     def attempt(probes: Sequence[Templates]) -> Operation[Any]:
-        if len(probes[0]) != 1:
+        if len(probes[0].bits) != 1:
             raise InvalidInputError(
                 f"expected one probe, received {len(probes[0]):,}; use {method.lower()}_many"
             )
-        request = kind(query=query)
         _add_probes(request.query, probes, slice(None))
         return (yield Call(method, request))
 
+    request = kind(query=_query(self, options))
     if isinstance(probe, int):
-        query.MergeFrom(wire.build(types_pb2.Query, enrolment=probe))
-        return (yield Call(method, kind(query=query))).result
+        request.query.MergeFrom(wire.build(types_pb2.Query, enrolment=probe))
+        return (yield Call(method, request)).result
     return (yield from with_templates(self, probe, attempt)).result
 
 

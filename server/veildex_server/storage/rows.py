@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veildex_server.kernels.jit import Bytes, Ints, Words
-from veildex_server.storage.texts import Texts, zero_codes
+from veildex_server.storage.damage import require
+from veildex_server.storage.texts import Texts
 
 DETAILS = ("groups", "attributes", "suspended")
 COLUMNS = ("subjects", *DETAILS)
@@ -20,7 +21,8 @@ COLUMNS = ("subjects", *DETAILS)
 def to_words(packed: Bytes) -> Words:
     """Pad templates' bytes to the whole words that the kernels read."""
     if packed.shape[1] % 8 == 0:
-        return np.require(packed.view(np.uint64), requirements=("C", "A"))
+        words = np.ascontiguousarray(packed).view(np.uint64)
+        return words if words.flags.aligned else words.copy()
     words = np.zeros((len(packed), -(-packed.shape[1] // 8)), np.uint64)
     words.view(np.uint8)[:, : packed.shape[1]] = packed
     return words
@@ -74,21 +76,15 @@ class Rows:
 
     @classmethod
     def from_sections(cls, arrays: Mapping[str, NDArray[Any]], bits: int, *, ranked: bool = False) -> Self:
-        count = len(arrays["enrolments"])
-        columns = [
-            Texts(
-                arrays.get(f"{name}.codes", zero_codes(count)),
-                arrays[f"{name}.offsets"],
-                arrays[f"{name}.data"],
-                ranked,
-            )
-            if f"{name}.data" in arrays
-            else Texts.blank(count)
-            for name in COLUMNS
-        ]
+        """Checks all that the kernels take on trust. Call it under `damage.naming`."""
+        count, columns = len(arrays["enrolments"]), []
+        require(count)
+        for name in COLUMNS:
+            column = Texts.blank(count)
+            if f"{name}.data" in arrays:
+                offsets = arrays[f"{name}.offsets"]
+                codes = arrays[f"{name}.codes"] if len(offsets) > 2 else column.codes
+                column = Texts(codes, offsets, arrays[f"{name}.data"], ranked)
+                require(len(column) == count and column.is_well_formed())
+            columns.append(column)
         return cls(arrays["templates"].reshape(count, -(-bits // 64)), None, arrays["enrolments"], *columns)
-
-    def is_well_formed(self) -> bool:
-        return all(
-            len(column) == len(self) and column.is_well_formed() for column in self._columns(lambda c: c)
-        )
