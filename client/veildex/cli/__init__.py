@@ -2,7 +2,20 @@
 
 import click
 
-from veildex.cli import demo, enrol, exits, galleries, keys, match, protect, renew, serve, subjects, upkeep
+from veildex.cli import (
+    demo,
+    enrol,
+    evaluate,
+    exits,
+    galleries,
+    keys,
+    match,
+    protect,
+    renew,
+    serve,
+    subjects,
+    upkeep,
+)
 
 
 @click.group(
@@ -11,6 +24,7 @@ from veildex.cli import demo, enrol, exits, galleries, keys, match, protect, ren
     commands=[
         demo.demo,
         enrol.enrol,
+        evaluate.evaluate,
         galleries.calibrate,
         galleries.configure,
         galleries.create,

@@ -17,7 +17,7 @@ THRESHOLD_ADVICE = (
 )
 _EXTRAS = {
     "server": ("grpc_health", "grpc_reflection", "llvmlite", "lmdb", "numba", "prometheus_client", "xxhash"),
-    "evaluate": ("matplotlib", "threadpoolctl"),
+    "evaluate": ("jinja2", "matplotlib", "scipy", "threadpoolctl"),
     "cluster": ("dask", "distributed"),
 }
 

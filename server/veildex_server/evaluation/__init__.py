@@ -1,0 +1,6 @@
+"""Measure accuracy and workload on labelled embeddings. docs/reproduction.md defines every figure.
+
+`splits` draws a round's references and probes, `trials` compares them with the server's own kernels,
+`rates` counts the errors and `tables` averages the rounds. `experiment` runs all that for each of
+`settings`; `report` and `figures` present it beside the `published` figures.
+"""

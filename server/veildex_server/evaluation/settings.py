@@ -1,0 +1,58 @@
+"""The schemes to evaluate, with their parameters."""
+
+import pkgutil
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from veildex import Key, Protector, Scheme
+from veildex.errors import InvalidInputError
+from veildex.protection import SCHEMES
+
+PAPER: Mapping[str, Mapping[str, int]] = {
+    "sign": {},
+    "biohash": {"bits": 512},
+    "iom-grp": {"m": 512, "q": 16},
+    "iom-urp": {"m": 512, "p": 10, "k": 50},
+}
+COSINE, DEFAULT = "cosine", "default"  # the baseline, and the protector that has no option set
+
+
+@dataclass(frozen=True)
+class Setting:
+    label: str  # A built-in scheme's bare name means the paper's parameters.
+    kind: type[Scheme]
+    options: Mapping[str, Any]
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read `NAME` or `module:Class`, and any `,parameter=value` after it."""
+        name, *pairs = text.split(",")
+        if not all(re.fullmatch(r"\w+=-?\d{1,10}", pair) for pair in pairs):
+            raise InvalidInputError(f"expected whole-number parameters, as in iom-urp,p=2; received {text!r}")
+        given = {key: int(value) for key, value in (pair.split("=") for pair in pairs)}
+        if given.keys() & {"key", "dimension", "scheme", "model", "center", "per_subject"}:
+            raise InvalidInputError(f"expected only the scheme's own parameters, received {text!r}")
+        kind = SCHEMES.get(name) or _plug_in(name)
+        return cls(",".join([kind.name, *pairs]), kind, {**PAPER.get(kind.name, {}), **given})
+
+    def protector(self, key: Key, dimension: int, *, per_subject: bool = False) -> Protector:
+        own = key if self.kind.keyed else None
+        return Protector(own, dimension=dimension, scheme=self.kind, per_subject=per_subject, **self.options)
+
+
+def _plug_in(name: str) -> type[Scheme]:
+    if ":" not in name:
+        raise InvalidInputError(f"expected one of {', '.join(PAPER)} or module:Class, received {name!r}")
+    try:
+        kind = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InvalidInputError(
+            f"cannot load the scheme {name!r}: {error}; put its module in this folder or on PYTHONPATH"
+        ) from None
+    if not (isinstance(kind, type) and issubclass(kind, Scheme)):
+        raise InvalidInputError(f"expected {name!r} to be a subclass of veildex.Scheme")
+    if getattr(kind, "name", None) in (None, COSINE, DEFAULT):
+        raise InvalidInputError(f"{name!r} needs a `name`, other than {COSINE!r} and {DEFAULT!r}")
+    return kind
