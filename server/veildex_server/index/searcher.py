@@ -88,6 +88,12 @@ class Searcher:
         made = plan(collection, question, threshold, hints is not None, len(probes) >= _BATCH_PROBES_MIN)
         if hints is None or not made.uses_hints:
             hints = np.empty((len(probes), 0), np.uint8)
+        shared, tallies = self.run(made, probes, hints)
+        numbers, text = kernels.finish(made.settings, made.segments, probes, shared, tallies)
+        return _answers(made, numbers.tolist(), text.tobytes().decode(errors="replace").split("\0"))
+
+    def run(self, made: Plan, probes: Words, hints: Bytes) -> tuple[Ints, Ints]:
+        """The kernels' shared words, and each thread's tally for each probe (see `kernels.job`)."""
         spare = self.threads - len(self._running)
         threads = max(min(spare, int(made.probe_ns * len(probes)) // _HELPER_NS_MIN), 1) if spare > 1 else 1
         malformed, picks, shared, tallies = kernels.begin(
@@ -109,8 +115,7 @@ class Searcher:
                 time.sleep(_POLL_S)
         finally:
             self._running.pop()
-        numbers, text = kernels.finish(made.settings, made.segments, probes, shared, tallies)
-        return _answers(made, numbers.tolist(), text.tobytes().decode(errors="replace").split("\0"))
+        return shared, tallies
 
 
 def _answers(made: Plan, numbers: list[int], texts: list[str]) -> list[Answer]:
