@@ -39,10 +39,13 @@ class Answer(NamedTuple):
     strategy: str
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class Searcher:
     def __init__(self, threads: int | None = None) -> None:
-        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self.threads = threads or usable or 1
+        self.threads = threads or usable_cores()
         self._jobs: SimpleQueue[tuple[Plan, tuple[Any, ...], int, list[BaseException]] | None] = SimpleQueue()
         self._scratches: deque[Ints] = deque()
         self._running: list[None] = []  # Its length counts the searches, with no lock.
