@@ -3,6 +3,7 @@
 import click
 
 from veildex.cli import (
+    dedupe,
     demo,
     enrol,
     evaluate,
@@ -20,8 +21,9 @@ from veildex.cli import (
 
 @click.group(
     cls=exits.Program,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    context_settings={"help_option_names": ["-h", "--help"]},
     commands=[
+        dedupe.dedupe,
         demo.demo,
         enrol.enrol,
         evaluate.evaluate,
@@ -64,5 +66,4 @@ def veildex() -> None:
 
 
 def main() -> None:
-    exits.prepare_process()
-    veildex(prog_name="veildex")
+    exits.run(veildex)

@@ -34,7 +34,7 @@ def find(batches: Iterator[Batch]) -> tuple[Rows | None, Iterator[Batch]]:
     count, everything = len(firsts), chain(held, batches)
     if count < _SUBJECTS_TO_SUSPECT:
         return None, everything
-    center = np.mean(list(firsts.values()), axis=0, dtype=np.float64)
+    center = np.asarray(np.mean(list(firsts.values()), axis=0, dtype=np.float64))
     shared = (count * float(center @ center) - 1) / (count - 1)  # leaves out each one's cosine with itself
     if not _SHARED_MIN < shared < _SHARED_MAX:
         return None, everything

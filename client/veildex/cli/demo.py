@@ -79,15 +79,11 @@ def _from_files(files: Sequence[str], layout: Layout) -> _Trial:
 def _set_threshold(gallery: veildex.Gallery, strangers: veildex.Templates) -> None:
     try:
         threshold = gallery.calibrate(strangers, fpir=_FPIR).threshold
-        say(
-            f"Calibrated on {len(strangers):,} strangers, so that at most {_FPIR:.0%} match: threshold {threshold}."
-        )
+        say(f"Calibrated on {len(strangers):,} strangers to an FPIR of {_FPIR:.0%}: threshold {threshold}.")
     except veildex.CalibrationError:
         nearest = min(each.candidates[0].distance or 0 for each in gallery.search_many(strangers, k=1))
         gallery.configure(threshold=(threshold := max(nearest - 1, 0)))
-        say(
-            f"{len(strangers):,} strangers cannot calibrate; the threshold of {threshold} just keeps them out."
-        )
+        say(f"{len(strangers):,} strangers are too few to calibrate; {threshold} just keeps them out.")
 
 
 def _measure(
@@ -163,9 +159,7 @@ def demo(files: Sequence[str], subjects: int, recall: float, layout: Layout, pri
         say(f"Enrolled {len(trial.subjects):,} subjects at {server.address}, under a new key.")
         _set_threshold(gallery, protector.protect(trial.strangers[::2]))
         mates, strangers = protector.probe(trial.mates), protector.probe(trial.strangers[1::2])
-        say(
-            f"Identifying {len(mates):,} new captures of those subjects, and {len(strangers):,} other strangers."
-        )
+        say(f"Identifying {len(mates):,} new captures of them, and {len(strangers):,} other strangers.")
         records = [_measure(gallery, trial.mate_subjects, mates, strangers, each) for each in (None, recall)]
     if printer.as_json or printer.as_csv:
         return printer.rows(list(records[0]), records)

@@ -133,7 +133,7 @@ def _with_details(batch: Batch, groups: Sequence[str], attributes: dict[str, str
 
 
 def _rows(batch: Batch, keys: Keys, format: TemplateFormat) -> Rows:
-    suspended = batch.suspended and [each or None for each in batch.suspended]  # A file lifts no suspension.
+    suspended = [each or None for each in batch.suspended or ()] or None  # A file lifts no suspension.
     [templates] = keys.templates(batch, [format])
     return Rows(batch.subjects or [], templates, batch.groups, batch.attributes, suspended)
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 from enum import IntEnum
 from typing import Any, NoReturn
 
@@ -85,7 +86,14 @@ class Program(click.Group):
             sys.exit(Exit.INTERRUPTED)
 
 
-def prepare_process() -> None:
-    """Let SIGTERM run a command's clean-up, and any subject id print in any locale."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.TERMINATED))
+def run(program: Program) -> None:
+    """Run as the whole process."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.TERMINATED))  # so that a command cleans up
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        program(prog_name="veildex")
+    except SystemExit as ending:
+        # A stream's thread may still be waiting on standard input, and Python would abort on finding it so.
+        if isinstance(ending.code, int) and ending.code and threading.active_count() > 1:
+            os._exit(ending.code)
+        raise

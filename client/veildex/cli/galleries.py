@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from veildex import Client, GalleryInfo
+from veildex import Client, DamageError, GalleryInfo
 from veildex.cli.connection import Connect, with_client, with_connect
 from veildex.cli.exits import THRESHOLD_ADVICE
 from veildex.cli.keys import Keys, joined, with_keys
@@ -82,10 +82,15 @@ def info(client: Client, name: str | None, printer: Printer) -> None:
     """
     if name is not None:
         return printer.record(_described(client.gallery(name).info(), printer.as_json))
-    printer.rows(
-        ["name", "subjects", "templates", "threshold", "scheme", "model", "renewing", "damage"],
-        (_described(client.gallery(each).info(), printer.as_json) for each in client.galleries()),
-    )
+
+    def listed(name: str) -> dict[str, Any]:
+        try:
+            return _described(client.gallery(name).info(), printer.as_json)
+        except DamageError as error:
+            return {"name": name, "damage": str(error)}
+
+    columns = ["name", "subjects", "templates", "threshold", "scheme", "model", "renewing", "damage"]
+    printer.rows(columns, map(listed, client.galleries()))
 
 
 @click.command()
@@ -165,8 +170,10 @@ def drop(client: Client, name: str, yes: bool) -> None:
     Example:
       veildex drop visitors --data ./data
     """
-    info = client.gallery(name).info()
-    held = "all that it holds" if info.damage else f"its {counted(info.subjects, 'subject')}"
+    try:
+        held = f"its {counted(client.gallery(name).info().subjects, 'subject')}"
+    except DamageError:
+        held = "all that it holds"
     confirm(f"Delete {name!r} and {held}?", yes)
     client.drop_gallery(name)
     say(f"Dropped {name!r}.")

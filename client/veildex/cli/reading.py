@@ -14,7 +14,7 @@ from veildex.files import read_batches
 from veildex.files.layout import CHOICES, Batch, Layout
 
 
-def files_argument(*, required: bool = True) -> Any:
+def files_argument(*, required: bool = True) -> Decorator:
     """`files`: any number of files and folders, or `-` for standard input."""
     kind, shown = click.Path(allow_dash=True), "FILE..." if required else "[FILE]..."
     return click.argument("files", metavar=shown, nargs=-1, required=required, type=kind)

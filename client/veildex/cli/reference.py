@@ -37,8 +37,8 @@ Results go to standard output. Messages go to standard error, as do progress bar
 |---|---|
 | A table, by default | Characters that a terminal would obey or hide are spelled out, as `\\x1b`. |
 | `--json` | Exact. Each line is an object, with more fields than the table has. |
-| `--csv` | As in a table, and quoted. An apostrophe goes before a leading `=`, `+`, `-`, `@` or `'`, so that \
-a spreadsheet runs no formula. `007` is written `"007"`: import the column as text to keep its zeros. |
+| `--csv` | As in a table, and quoted. An apostrophe goes before a leading `=`, `+`, `-`, `@` or `'`, \
+so that a spreadsheet runs no formula. `007` is written `"007"`: import it as text to keep the zeros. |
 
 A command that deletes asks first. With no terminal to ask at, it needs `--yes`.
 
@@ -73,9 +73,8 @@ def _options(context: click.Context) -> list[tuple[str, str]]:
 
 
 def _description(command: click.Command) -> Iterator[str]:
-    for paragraph in inspect.cleandoc(f"{command.help or ''}").split("\n\n") + (
-        inspect.cleandoc(command.epilog).split("\n\n") if command.epilog else []
-    ):
+    texts = [inspect.cleandoc(text) for text in (command.help, command.epilog) if text]
+    for paragraph in "\n\n".join(texts).split("\n\n"):
         if paragraph.startswith("\b"):
             lines = [line for line in paragraph.splitlines()[1:] if not line.startswith("Example")]
             paragraph = "```sh\n" + textwrap.dedent("\n".join(lines)) + "\n```"

@@ -57,7 +57,7 @@ def renew(
     layout: Layout,
     printer: Printer,
 ) -> None:
-    """Move a gallery to a new key, and if wanted another scheme or model.
+    """Move a gallery to a new key, and if wanted a new scheme or model.
 
     The files hold the subjects' embeddings, and are checked in full before anything changes. The gallery
     serves throughout, to clients that have both keys. After an interruption, run the same command again.

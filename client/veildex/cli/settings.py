@@ -41,7 +41,8 @@ class Settings:
     def over(self, old: TemplateFormat) -> "Settings":
         """Fill what was left open from the format that is being renewed."""
         same = self.scheme in (None, old.scheme)
-        kept = {name: value for name, value in old.parameters.items() if same and name != "center_check"}
+        changing = ("center_check", *(() if self.bits is None else ("bits",)))
+        kept = {name: value for name, value in old.parameters.items() if same and name not in changing}
         return replace(
             self,
             scheme=self.scheme or old.scheme,

@@ -96,9 +96,9 @@ def restore(file: Path, data: Path) -> None:
 @overwrite_option
 @with_client
 def export(client: veildex.Client, name: str, file: Path, overwrite: bool) -> None:
-    """Write a gallery's templates and subjects to a file that `enrol` reads.
+    """Write a gallery to a file that `enrol` reads.
 
-    The file has groups, attributes and suspensions, but not the threshold.
+    The file has templates, subjects, groups, attributes and suspensions, but not the threshold.
 
     \b
     Example:

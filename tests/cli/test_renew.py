@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+
+import veildex
+from veildex.cli import renew
+
+RENEW = "renew staff faces.npz --new-key b.key"
+RIGHT = ["007", "s01", None]
+
+
+def save_part(rows):
+    faces = np.load("faces.npz")
+    np.savez("part.npz", embeddings=faces["embeddings"][rows], subjects=faces["subjects"][rows])
+
+
+def test_renewal_retires_the_old_key(each_way, staff, run, matches):
+    run(RENEW)
+    assert matches("--key b.key") == RIGHT
+    assert "wrong key" in run("identify staff probes.npy --key a.key", 1).stderr
+    assert "this key already" in run(RENEW, 1).stderr
+
+
+def test_it_resumes_and_keeps_a_subjects_rows_together(staff, run, matches, monkeypatch):
+    np.savez("more.npz", embeddings=np.load("probes.npy")[:1], subjects=["007"])
+    monkeypatch.setattr(renew, "_COMMIT_ROWS", 1)
+    real = veildex.Gallery.renew
+
+    def interrupted(*arguments):
+        real(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(veildex.Gallery, "renew", interrupted)
+        run(f"{RENEW} more.npz", 130)
+    assert len(run("renew staff --pending --json").records) == 19
+    assert matches("--key a.key --key b.key") == RIGHT
+    assert "new format too" in run("identify staff probes.npy --key a.key", 1).stderr
+    run("key new c.key")
+    assert "already in renewal" in run("renew staff faces.npz --new-key c.key", 1).stderr
+    assert "Renewed 19 subjects" in run(f"{RENEW} more.npz").stderr
+    [info] = run("info staff --json").records
+    assert (info["subjects"], info["templates"], info["renewing"]) == (20, 21, False)
+
+
+def test_those_left_out_are_dropped_only_on_request(staff, run, matches):
+    save_part(slice(1, None))
+    assert "1 subject pending" in run("renew staff part.npz --new-key b.key", 3).stderr
+    assert run("renew staff --pending --json").records == [{"subject": "007"}]
+    run("renew staff --cancel", 1)
+    run("renew staff --drop-pending", 2)
+    run("renew staff --drop-pending --yes")
+    assert matches("--key b.key") == [None, "s01", None]
+
+
+def test_bad_input_does_not_begin_a_renewal(staff, run):
+    run("delete staff s05 --yes")
+    assert "faces.npz, row 6" in run(RENEW, 4).stderr
+    np.savez("zero.npz", embeddings=np.zeros((1, 64)), subjects=["007"])
+    assert "zero.npz, row 1" in run(f"{RENEW} zero.npz --missing-ok", 2).stderr
+    assert "threshold of its own" in run(f"{RENEW} --missing-ok --bits 512", 1).stderr
+    assert "not in renewal" in run("renew staff --pending", 1).stderr
+    run(f"{RENEW} --missing-ok")
+
+
+def test_cancel(staff, run, matches):
+    with veildex.open("data") as client:
+        client.gallery("staff").begin_renewal(
+            veildex.Protector(veildex.Key.load("b.key"), dimension=64).format
+        )
+    run("renew staff --cancel")
+    assert matches() == RIGHT
+
+
+@pytest.mark.parametrize("options", ["--scheme iom-grp", "--bits 512", "--model new"])
+def test_more_than_the_key_may_change(staff, run, matches, options):
+    run(f"{RENEW} {options} --cosine-similarity 0.7")
+    name, value = options[2:].split()
+    assert str(run("info staff --json").records[0][name]) == value
+    assert matches("--key b.key") == RIGHT
+
+
+def test_a_centre_and_the_threshold_carry_over(run, random):
+    faces = random.standard_normal((120, 64)) + 2
+    np.savez("faces.npz", embeddings=faces, subjects=np.arange(120).astype(str))
+    run("enrol staff faces.npz --key a.key --create --cosine-similarity 0.95 --bits 512")
+    [before] = run("info staff --json").records
+    assert "--key FILE" in run(RENEW, 1).stderr
+    run(f"{RENEW} --key a.key")
+    [after] = run("info staff --json").records
+    assert (after["bits"], after["threshold"]) == (512, before["threshold"])
+    with veildex.open("data") as client:
+        center = veildex.Protector.for_format(
+            veildex.Key.load("b.key"), client.gallery("staff").formats[0]
+        ).center
+    assert np.allclose(center, (faces / np.linalg.norm(faces, axis=1, keepdims=True)).mean(axis=0), atol=1e-6)
+
+
+def test_protected_templates_renew_with_no_key(staff, run, matches):
+    run("protect faces.npz --key b.key --out b.jsonl")
+    run("renew staff b.jsonl")
+    assert matches("--key b.key") == RIGHT
