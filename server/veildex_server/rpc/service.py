@@ -273,18 +273,24 @@ class Service:
 
     def Calibrate(self, requests: Iterator[pb.CalibrateRequest], check: CallerCheck) -> pb.CalibrateResponse:
         first = decode.first_of(requests)
-        gallery, parts = self._gallery(first.gallery), []
-        format = galleries.require_one_format(gallery, "calibration").format
+        format, parts = galleries.require_one_format(self._gallery(first.gallery), "calibration").format, []
+
+        def current() -> Gallery:  # Not held while we wait for the client, as in Enrol.
+            gallery = self._gallery(first.gallery)
+            if [each.format for each in gallery.collections] != [format]:
+                raise FormatMismatchError(f"the formats of gallery {gallery.name!r} changed during the call")
+            return gallery
+
         for request in decode.counted(
             first, requests, lambda each: len(each.strangers.bits) // format.row_bytes
         ):
             if request.HasField("strangers"):
-                parts.append(decode.probes(gallery, [request.strangers])[0].words)
+                parts.append(decode.probes(current(), [request.strangers])[0].words)
                 limits.within(
                     "the number of strangers", sum(map(len, parts)), 0, limits.CALIBRATION_PROBES_MAX
                 )
         strangers = np.concatenate(parts) if parts else None
-        evidence = calibration.measure(self._engine.searcher, gallery, strangers, first.fpir, check)
+        evidence = calibration.measure(self._engine.searcher, current(), strangers, first.fpir, check)
         self._write(first, check, calibration.apply, format, evidence)
         same = ("threshold", "probes", "false_matches", "fpir_bound", "extrapolated")
         response = pb.CalibrateResponse(**{name: getattr(evidence, name) for name in same})
