@@ -21,6 +21,8 @@ from veildex.errors import (
     NotFoundError,
     NoThresholdError,
     OverloadedError,
+    PermissionDeniedError,
+    RateLimitError,
     RenewalError,
     StateError,
     StorageError,
@@ -32,6 +34,7 @@ from veildex.errors import (
 from veildex.files import read_embeddings
 from veildex.keyring import KeyRing
 from veildex.protection import Key, Protector, Scheme, fuse
+from veildex.remote import Tls
 from veildex.results import (
     Admission,
     Calibration,
@@ -42,6 +45,7 @@ from veildex.results import (
     SearchResult,
     Subject,
     SuspectedDuplicate,
+    TokenInfo,
     Verification,
 )
 from veildex.templates import TemplateFormat, Templates
@@ -74,7 +78,9 @@ __all__ = [
     "NoThresholdError",
     "NotFoundError",
     "OverloadedError",
+    "PermissionDeniedError",
     "Protector",
+    "RateLimitError",
     "RenewalError",
     "Rows",
     "Scheme",
@@ -87,6 +93,8 @@ __all__ = [
     "TemplateFormat",
     "TemplateSizeError",
     "Templates",
+    "Tls",
+    "TokenInfo",
     "UnavailableError",
     "VeildexError",
     "Verification",

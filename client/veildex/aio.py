@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from veildex.calls import Call, Transport, awaitable
 from veildex.errors import UnavailableError
-from veildex.operations import administering, enrolling, handle, managing, searching
-from veildex.remote import TIMEOUT_S, AsyncTransport
+from veildex.operations import administering, enrolling, handle, managing, searching, tokens
+from veildex.remote import TIMEOUT_S, AsyncTransport, Tls
 from veildex.streams import STREAMED
 
 __all__ = ["Client", "Gallery", "connect"]
@@ -123,6 +123,11 @@ class Client:
     check = awaitable(administering.check)
     backup = awaitable(administering.backup)
 
+    create_token = awaitable(tokens.create_token)
+    rotate_token = awaitable(tokens.rotate_token)
+    revoke_token = awaitable(tokens.revoke_token)
+    tokens = awaitable(tokens.tokens)
+
     async def close(self) -> None:
         await self._transport.close()
 
@@ -133,6 +138,8 @@ class Client:
         await self.close()
 
 
-def connect(address: str, token: str | None = None, *, timeout_s: float | None = TIMEOUT_S) -> Client:
+def connect(
+    address: str, token: str | None = None, *, timeout_s: float | None = TIMEOUT_S, tls: Tls | None = None
+) -> Client:
     """As `veildex.connect`. Call it inside the event loop that will use the client."""
-    return Client(AsyncTransport(address, token, timeout_s))
+    return Client(AsyncTransport(address, token, timeout_s, tls))

@@ -10,8 +10,8 @@ from typing import Self
 from veildex import limits
 from veildex.calls import Transport, blocking
 from veildex.errors import UnavailableError
-from veildex.operations import administering, enrolling, handle, managing, searching
-from veildex.remote import TIMEOUT_S, RemoteTransport
+from veildex.operations import administering, enrolling, handle, managing, searching, tokens
+from veildex.remote import TIMEOUT_S, RemoteTransport, Tls
 from veildex.streams import StreamTransport
 from veildex.templates import TemplateFormat
 
@@ -84,6 +84,11 @@ class Client:
     check = blocking(administering.check)
     backup = blocking(administering.backup)
 
+    create_token = blocking(tokens.create_token)
+    rotate_token = blocking(tokens.rotate_token)
+    revoke_token = blocking(tokens.revoke_token)
+    tokens = blocking(tokens.tokens)
+
     def close(self) -> None:
         """Disconnect. An embedded store first erases what has been deleted."""
         self._transport.close()
@@ -95,9 +100,14 @@ class Client:
         self.close()
 
 
-def connect(address: str, token: str | None = None, *, timeout_s: float | None = TIMEOUT_S) -> Client:
-    """A client of the server at HOST:PORT. `timeout_s` bounds each call but those that move bulk data."""
-    return Client(RemoteTransport(address, token, timeout_s))
+def connect(
+    address: str, token: str | None = None, *, timeout_s: float | None = TIMEOUT_S, tls: Tls | None = None
+) -> Client:
+    """A client of the server at HOST:PORT. `timeout_s` bounds each call but those that move bulk data.
+
+    Beyond loopback it needs `tls`.
+    """
+    return Client(RemoteTransport(address, token, timeout_s, tls))
 
 
 def _embedded() -> ModuleType:

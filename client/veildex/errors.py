@@ -111,10 +111,20 @@ class AuthenticationError(VeildexError):
     status = "UNAUTHENTICATED"
 
 
+class PermissionDeniedError(VeildexError):
+    """The token's role or galleries do not allow the call."""
+
+    status = "PERMISSION_DENIED"
+
+
 class OverloadedError(VeildexError):
     """The server has too much to do. Nothing was changed; try again later."""
 
     status = "RESOURCE_EXHAUSTED"
+
+
+class RateLimitError(OverloadedError):
+    """The token has sent more probes than it may."""
 
 
 class UnavailableError(VeildexError):

@@ -1,8 +1,11 @@
 """The gRPC transports, blocking and asyncio. This is the one place where gRPC's errors become ours."""
 
 import ipaddress
+import json
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,6 +16,74 @@ from veildex import errors, limits, wire
 from veildex.calls import Call
 
 TIMEOUT_S = 30.0
+KEEPALIVE_MS = 10_000  # A call to a dead server ends within twice this, deadline or not.
+_TOKEN_BYTES_MAX = 1024
+# Each of these reads, or is harmless twice, or carries a request id. A change of tokens is none of them.
+_RETRIES = {
+    "methodConfig": [
+        {
+            "name": [
+                {"service": "veildex.v1.GalleryService"},
+                {"service": "veildex.v1.TokenService", "method": "ListTokens"},
+            ],
+            "retryPolicy": {
+                "maxAttempts": 4,
+                "initialBackoff": "0.1s",
+                "maxBackoff": "1s",
+                "backoffMultiplier": 2,
+                "retryableStatusCodes": ["UNAVAILABLE", "RESOURCE_EXHAUSTED"],
+            },
+        }
+    ],
+    "retryThrottling": {"maxTokens": 20, "tokenRatio": 0.1},  # Retries stop before they feed an overload.
+}
+_OPTIONS = {
+    "grpc.enable_http_proxy": 0,
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.service_config": json.dumps(_RETRIES),
+    "grpc.service_config_disable_resolution": 1,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 2000,
+    "grpc.keepalive_time_ms": KEEPALIVE_MS,
+    "grpc.keepalive_timeout_ms": KEEPALIVE_MS,
+    "grpc.http2.ping_timeout_ms": KEEPALIVE_MS,
+    "grpc.http2.max_pings_without_data": 0,
+}
+# gRPC's threads and locks do not survive a fork, and using them in the child can hang.
+_grpc_process: dict[str, int] = {}
+_FORKED = (
+    "gRPC cannot be used after a fork of a process that has connected; fork before connecting, "
+    "or start children with multiprocessing's 'spawn' or 'forkserver'"
+)
+
+_Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM files. Without `ca`, the public authorities are trusted. The other two are for mutual TLS."""
+
+    ca: _Path | None = None
+    certificate: _Path | None = None
+    key: _Path | None = None
+
+
+def read_pem(path: _Path | None) -> bytes | None:
+    try:
+        data = None if path is None else Path(path).read_bytes()
+    except OSError as error:
+        raise errors.InvalidInputError(f"cannot read {path}: {error.strerror}") from None
+    if data is not None and b"-----BEGIN " not in data:
+        raise errors.InvalidInputError(f"expected PEM in {path}, which starts with -----BEGIN")
+    return data
+
+
+def _credentials(tls: Tls) -> grpc.ChannelCredentials:
+    if not isinstance(tls, Tls):
+        raise errors.InvalidInputError(f"expected tls=veildex.Tls(...), received {type(tls).__name__}")
+    if (tls.certificate is None) != (tls.key is None):
+        raise errors.InvalidInputError("mutual TLS needs both the client's certificate and its key")
+    return grpc.ssl_channel_credentials(read_pem(tls.ca), read_pem(tls.key), read_pem(tls.certificate))
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -69,17 +140,24 @@ class _Requests:
 class _Remote:
     _channels: Any
 
-    def __init__(self, address: str, token: str | None, timeout_s: float | None) -> None:
-        if not is_loopback(address):
+    def __init__(self, address: str, token: str | None, timeout_s: float | None, tls: Tls | None) -> None:
+        if not is_loopback(address) and not tls:
             raise errors.InvalidInputError(
-                f"{address} is not a loopback address, and the token would travel in clear"
+                f"{address} is not a loopback address, and the token would travel in clear; "
+                "connect with tls=veildex.Tls(...), or give --tls or --tls-ca"
             )
         token = (token or "").strip()
-        if not (token.isascii() and token.isprintable()):
-            raise errors.AuthenticationError("the token has characters that no token has")
+        if not (token.isascii() and token.isprintable() and len(token) <= _TOKEN_BYTES_MAX):
+            raise errors.AuthenticationError("expected a token such as vdx_..., received other text")
+        if _grpc_process.setdefault("id", os.getpid()) != os.getpid():
+            raise errors.UnavailableError(_FORKED)
         self._address, self._timeout_s, self._process = address, timeout_s, os.getpid()
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
-        self._channel = self._channels.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+        target, options = f"dns:///{address}", [*_OPTIONS.items()]
+        if tls:
+            self._channel = self._channels.secure_channel(target, _credentials(tls), options)
+        else:
+            self._channel = self._channels.insecure_channel(target, options)
         self._stubs = {name: self._stub(method) for name, method in wire.METHODS.items()}
 
     def _stub(self, method: Any) -> Any:
@@ -90,13 +168,12 @@ class _Remote:
             f"/{method.containing_service.full_name}/{method.name}",
             request_serializer=GetMessageClass(method.input_type).SerializeToString,
             response_deserializer=GetMessageClass(method.output_type).FromString,
+            _registered_method=True,  # as in generated stubs
         )
 
     def _start(self, call: Call) -> tuple[Any, _Requests | None]:
         if os.getpid() != self._process:
-            raise errors.UnavailableError(
-                "a client cannot be used after a fork; connect in the child process"
-            )
+            raise errors.UnavailableError(_FORKED)
         if not self._stubs:
             raise errors.UnavailableError("the client is closed")
         stream = _Requests(call.request) if isinstance(call.request, Iterator) else None

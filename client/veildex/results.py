@@ -126,3 +126,12 @@ class Rows:
     attributes: Sequence[Mapping[str, str] | None] | None = None
     suspended: Sequence[bool | None] | None = None
     enrolments: Sequence[int] | None = None  # set by `export`, and ignored by `enrol_batches`
+
+
+@dataclass(frozen=True)
+class TokenInfo:
+    name: str
+    role: str
+    galleries: list[str] | None  # None for all
+    probes_per_s: int  # 0 for no limit
+    created: str  # as in RFC 3339

@@ -10,9 +10,12 @@ from google.protobuf.message import Message
 from veildex import limits, results
 from veildex.errors import InvalidInputError, LimitError
 from veildex.templates import TemplateFormat, Templates
-from veildex.v1 import gallery_pb2, types_pb2
+from veildex.v1 import gallery_pb2, token_pb2, types_pb2
 
-SERVICES = (gallery_pb2.DESCRIPTOR.services_by_name["GalleryService"],)
+SERVICES = (
+    gallery_pb2.DESCRIPTOR.services_by_name["GalleryService"],
+    token_pb2.DESCRIPTOR.services_by_name["TokenService"],
+)
 METHODS = {method.name: method for service in SERVICES for method in service.methods}
 ERROR_KEY = "veildex-error"
 PAYLOAD_BYTES_MAX = limits.MESSAGE_BYTES_MAX - 4096  # The rest is for the fields around it.

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from veildex.calls import Call
 from veildex.errors import UnavailableError
 from veildex_server.engine.engine import Engine
 from veildex_server.rpc.service import Service
+from veildex_server.rpc.tokens import Tokens
 from veildex_server.storage.backup import restore
 
 __all__ = ["EmbeddedTransport", "restore"]
@@ -29,9 +31,14 @@ class EmbeddedTransport:
                 "an open data folder cannot be used after a fork; run a server, and connect to it"
             )
 
+    @cached_property
+    def _tokens(self) -> Tokens:
+        return Tokens(self.engine.store.folder)
+
     def call(self, call: Call) -> Any:
         self._check()
-        return getattr(self._service, call.method)(call.request, self._check)
+        serve = getattr(self._service, call.method, None) or getattr(self._tokens, call.method)
+        return serve(call.request, self._check)
 
     def close(self) -> None:
         if self._process == os.getpid():

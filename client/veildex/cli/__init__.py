@@ -15,6 +15,7 @@ from veildex.cli import (
     renew,
     serve,
     subjects,
+    token,
     upkeep,
 )
 
@@ -47,6 +48,7 @@ from veildex.cli import (
         upkeep.purge,
         upkeep.restore,
         serve.serve,
+        token.token,
     ],
 )
 @click.version_option(package_name="veildex", message="%(package)s %(version)s")

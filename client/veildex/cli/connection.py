@@ -9,8 +9,28 @@ from typing import Any
 import click
 
 import veildex
+from veildex.cli.options import EXISTING_FILE, bundle
 
 Connect = Callable[..., veildex.Client]
+
+
+def _tls(tls: bool, tls_ca: Path | None, tls_certificate: Path | None, tls_key: Path | None) -> Any:
+    files = tls_ca, tls_certificate, tls_key
+    return veildex.Tls(*files) if tls or any(files) else None
+
+
+_with_tls = bundle(
+    "tls",
+    _tls,
+    click.option("--tls", is_flag=True, envvar="VEILDEX_TLS", help="Use TLS, with the public authorities."),
+    click.option(
+        "--tls-ca", type=EXISTING_FILE, envvar="VEILDEX_TLS_CA", help="Use TLS, with this authority."
+    ),
+    click.option(
+        "--tls-certificate", type=EXISTING_FILE, envvar="VEILDEX_TLS_CERTIFICATE", help="For mutual TLS."
+    ),
+    click.option("--tls-key", type=EXISTING_FILE, envvar="VEILDEX_TLS_KEY", help="That certificate's key."),
+)
 
 
 def _chosen(data: Path | None, server: str | None) -> tuple[Path | None, str | None]:
@@ -44,12 +64,19 @@ def with_connect(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--token-file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Holds the token."
     )
+    @_with_tls
     @functools.wraps(command)
-    def connected(data: Path | None, server: str | None, token_file: Path | None, **options: Any) -> None:
+    def connected(
+        data: Path | None,
+        server: str | None,
+        token_file: Path | None,
+        tls: veildex.Tls | None,
+        **options: Any,
+    ) -> None:
         def connect(create: bool = False) -> veildex.Client:
             folder, address = _chosen(data, server)
             token = token_file.read_text(errors="replace") if token_file else os.environ.get("VEILDEX_TOKEN")
-            return _open(folder, create) if folder else veildex.connect(address or "", token)
+            return _open(folder, create) if folder else veildex.connect(address or "", token, tls=tls)
 
         command(connect, **options)
 

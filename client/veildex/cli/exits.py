@@ -1,5 +1,6 @@
 """How a command ends: with an exit code and at most one line of explanation, never a traceback."""
 
+import gc
 import os
 import signal
 import sys
@@ -17,7 +18,16 @@ THRESHOLD_ADVICE = (
     "or measure one with `veildex calibrate GALLERY --fpir 0.01`."
 )
 _EXTRAS = {
-    "server": ("grpc_health", "grpc_reflection", "llvmlite", "lmdb", "numba", "prometheus_client", "xxhash"),
+    "server": (
+        "grpc_health",
+        "grpc_reflection",
+        "llvmlite",
+        "lmdb",
+        "numba",
+        "prometheus_client",
+        "pythonjsonlogger",
+        "xxhash",
+    ),
     "evaluate": ("jinja2", "matplotlib", "scipy", "threadpoolctl"),
     "cluster": ("dask", "distributed"),
 }
@@ -88,6 +98,7 @@ class Program(click.Group):
 
 def run(program: Program) -> None:
     """Run as the whole process."""
+    gc.freeze()  # The modules live to the end, and sweeping them is a tenth of a short command's time.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.TERMINATED))  # so that a command cleans up
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

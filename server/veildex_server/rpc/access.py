@@ -1,27 +1,131 @@
-"""Who may call: whoever has the administrator's token."""
+"""Which roles may call which methods, what each may ask, and what each is shown.
 
-import hmac
-import secrets
-from pathlib import Path
+What is not listed is denied or hidden, so a new method or field is closed until it is opened here.
+"""
 
-from veildex.errors import AuthenticationError, FolderError
-from veildex.output import private_file
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
-ADMIN_TOKEN_FILE = "admin.token"
+from veildex.errors import PermissionDeniedError
+from veildex.v1 import gallery_pb2 as pb
+from veildex.v1 import types_pb2
+
+IDENTIFY, SEARCH, ENROL, ADMIN = ROLES = ("identify", "search", "enrol", "admin")
 
 
-class Access:
-    def __init__(self, folder: Path) -> None:
-        path = folder / ADMIN_TOKEN_FILE
-        if not path.exists():
-            with private_file(path, text=True) as file:
-                file.write(f"vdx_{secrets.token_urlsafe(32)}\n")
-        if not (token := path.read_bytes().strip()):
-            raise FolderError(f"{path} is empty; remove it, and a new token is made")
-        self._expected = b"Bearer " + token
+class View(NamedTuple):
+    """One role's use of one method."""
 
-    def authenticate(self, authorization: str) -> None:
-        if not hmac.compare_digest(authorization.encode(), self._expected):
-            raise AuthenticationError(
-                f"the token is missing or wrong; the first is in the server's {ADMIN_TOKEN_FILE}"
-            )
+    ask: Callable[[Any], None] | None = None  # refuses or narrows each request
+    show: Callable[[Any], None] | None = None  # strips each response
+    unknown_subject: Callable[[], Any] | None = None  # makes an answer to stand in for that error
+
+
+class Rule(NamedTuple):
+    views: dict[str, View]  # by role
+    writes: bool = False
+    whole_folder: bool = False  # It needs a token for all galleries.
+
+
+def _keeping(kind: Any, *shown: str) -> Callable[[Any], None]:
+    hidden = [field.name for field in kind.DESCRIPTOR.fields if field.name not in shown]
+
+    def strip(message: Any) -> None:
+        for name in hidden:
+            message.ClearField(name)
+
+    return strip
+
+
+def _require_only(message: Any, allowed: Collection[str]) -> None:
+    for field, _ in message.ListFields():
+        if field.name not in allowed:
+            raise PermissionDeniedError(f"a token with the role 'identify' may not choose {field.name}")
+
+
+_strip_match = _keeping(types_pb2.Candidate, "subject", "enrolment", "attributes")
+_strip_blocker = _keeping(types_pb2.Candidate, "subject", "enrolment")
+_strip_result = _keeping(types_pb2.Result, "candidates", "ambiguous")
+_strip_verdict = _keeping(pb.VerifyResponse, "match")
+
+
+def _ask_formats(request: pb.GetGalleryRequest) -> None:
+    if not request.formats_only:
+        raise PermissionDeniedError("a token with the role 'identify' may see only a gallery's formats")
+
+
+def _ask_decision(request: Any) -> None:
+    # An approximate search decides on a few bits that the caller can choose, and so would give them away.
+    # An exact one does not read hints.
+    _require_only(request.query, ("gallery", "probes", "groups", "k"))
+    request.query.k = 1
+
+
+def _ask_verdict(request: pb.VerifyRequest) -> None:
+    _require_only(request, ("gallery", "subject", "probes"))
+
+
+def _show_decision(result: types_pb2.Result) -> None:
+    _strip_result(result)
+    if result.candidates:
+        _strip_match(result.candidates[0])
+
+
+def _show_decisions(response: pb.IdentifyStreamResponse) -> None:
+    for result in response.results:
+        _show_decision(result)
+
+
+def _show_verdict(response: pb.VerifyResponse) -> None:
+    _strip_verdict(response)
+    if response.HasField("match"):
+        _strip_match(response.match)
+
+
+def _show_admissions(response: pb.EnrolIfNewResponse) -> None:
+    for admission in response.admissions:
+        for candidate in admission.candidates:
+            _strip_blocker(candidate)
+        admission.candidates.sort(key=lambda each: each.subject)  # Their order compared the distances.
+
+
+def _rule(*roles: str, writes: bool = False, whole_folder: bool = False, **narrowed: View) -> Rule:
+    return Rule(dict.fromkeys((*roles, ADMIN), View()) | narrowed, writes, whole_folder)
+
+
+# An admin may call every method that is here.
+RULES = {
+    "ListGalleries": _rule(IDENTIFY, SEARCH, ENROL),
+    "GetGallery": _rule(SEARCH, ENROL, identify=View(_ask_formats)),
+    "Identify": _rule(SEARCH, identify=View(_ask_decision, lambda response: _show_decision(response.result))),
+    "IdentifyStream": _rule(SEARCH, identify=View(_ask_decision, _show_decisions)),
+    "Verify": _rule(SEARCH, identify=View(_ask_verdict, _show_verdict, pb.VerifyResponse)),
+    "Search": _rule(SEARCH),
+    "SearchStream": _rule(SEARCH),
+    "GetSubject": _rule(SEARCH, ENROL),
+    "ListSubjects": _rule(SEARCH, ENROL),
+    "Enrol": _rule(ENROL, writes=True),
+    "EnrolIfNew": _rule(writes=True, enrol=View(show=_show_admissions)),
+    "UpdateSubject": _rule(ENROL, writes=True),
+    "MergeSubjects": _rule(ENROL, writes=True),
+    "MoveEnrolment": _rule(ENROL, writes=True),
+    "DeleteEnrolment": _rule(ENROL, writes=True),
+    "DeleteSubjects": _rule(ENROL, writes=True),
+    "CreateGallery": _rule(writes=True),
+    "UpdateGallery": _rule(writes=True),
+    "DropGallery": _rule(writes=True),
+    "Calibrate": _rule(writes=True),
+    "BeginRenewal": _rule(writes=True),
+    "FinishRenewal": _rule(writes=True),
+    "CancelRenewal": _rule(writes=True),
+    "Export": _rule(),
+    "Backup": _rule(whole_folder=True),
+    "Check": _rule(whole_folder=True),
+    "Purge": _rule(writes=True, whole_folder=True),
+    "Compact": _rule(writes=True, whole_folder=True),
+    "ListTokens": _rule(whole_folder=True),
+    "CreateToken": _rule(writes=True, whole_folder=True),
+    "RotateToken": _rule(writes=True, whole_folder=True),
+    "RevokeToken": _rule(writes=True, whole_folder=True),
+}
+CLOSED = Rule({})

@@ -1,19 +1,31 @@
 """The server's Prometheus metrics. No label or value comes from a subject, a template or a key."""
 
+import platform
+import shutil
 import time
-from collections import Counter as Tally
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from importlib.metadata import version
+from itertools import product
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, Histogram, Info, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from veildex import errors
 from veildex_server.engine.engine import Engine
 from veildex_server.index.searcher import Answer
 from veildex_server.storage.state import Gallery
 
 _SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 _SHARES = (1e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 1)
+_JOB_SECONDS = (0.01, 0.1, 1, 10, 60, 600)
+_REFUSALS: dict[type[Exception], str] = {
+    errors.AuthenticationError: "unauthenticated",
+    errors.PermissionDeniedError: "forbidden",
+    errors.RateLimitError: "rate_limit",
+    errors.OverloadedError: "overload",
+}
 
 
 class _Stored(Collector):
@@ -49,44 +61,109 @@ class _Stored(Collector):
         yield GaugeMetricFamily(
             "veildex_erasure_age_seconds", "Age of the oldest deletion still on the disk.", age
         )
+        room = shutil.disk_usage(self._engine.store.folder)
+        yield GaugeMetricFamily("veildex_disk_free_bytes", "Room left for the data folder.", room.free)
+        yield GaugeMetricFamily("veildex_disk_size_bytes", "Size of the data folder's disk.", room.total)
+
+
+class _Watched(Collector):
+    def __init__(self) -> None:
+        self.readings: list[tuple[str, str, Callable[[], float]]] = []
+
+    def collect(self) -> Iterator[Metric]:
+        for name, meaning, read in self.readings:
+            yield (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
+                name, meaning, read()
+            )
+
+
+class _Series(dict[tuple[str, ...], Any]):
+    """A metric's series by their labels. A look-up here is several times quicker than `labels`."""
+
+    def __init__(self, metric: Counter | Histogram) -> None:
+        self._metric = metric
+
+    def __missing__(self, labels: tuple[str, ...]) -> Any:
+        return self.setdefault(labels, self._metric.labels(*labels))
+
+    def keep_galleries(self, names: Container[str]) -> None:
+        for labels in list(self):
+            if labels[0] not in names:
+                self._metric.remove(*labels)
+                del self[labels]
 
 
 class Metrics:
     def __init__(self, engine: Engine) -> None:
         self.registry = registry = CollectorRegistry()
+        self._store, self._watched = engine.store, _Watched()
         ProcessCollector(registry=registry)
         registry.register(_Stored(engine))
-        self.requests = Histogram(
-            "veildex_request_duration_seconds",
-            "Time to answer a call.",
-            ["method", "code"],
-            buckets=_SECONDS,
-            registry=registry,
+        registry.register(self._watched)
+        Info("veildex_build", "What is running.", registry=registry).info(
+            {"version": version("veildex"), "python": platform.python_version()}
         )
-        by_search = ["gallery", "strategy"]
-        self._penetration = Histogram(
-            "veildex_search_penetration_ratio",
-            "Share of the gallery compared in full with one probe.",
-            by_search,
-            buckets=_SHARES,
-            registry=registry,
+
+        def counter(name: str, meaning: str, *labels: str) -> _Series:
+            return _Series(Counter(f"veildex_{name}", meaning, labels, registry=registry))
+
+        def histogram(name: str, meaning: str, buckets: Sequence[float], *labels: str) -> Histogram:
+            return Histogram(f"veildex_{name}", meaning, labels, buckets=buckets, registry=registry)
+
+        meaning = "Time to answer a call, or one message of a search stream."
+        self._requests = _Series(histogram("request_duration_seconds", meaning, _SECONDS, "method", "code"))
+        meaning = "Share of the gallery compared in full with one probe."
+        self._penetration = _Series(
+            histogram("search_penetration_ratio", meaning, _SHARES, "gallery", "strategy")
         )
-        self._comparisons = Counter(
-            "veildex_comparisons", "Templates compared in full.", by_search, registry=registry
-        )
-        self._decisions = Counter(
-            "veildex_decisions", "Decisions made.", ["gallery", "kind", "outcome"], registry=registry
-        )
+        meaning = "Time of a compaction or an erasure."
+        self._jobs = _Series(histogram("job_duration_seconds", meaning, _JOB_SECONDS, "kind", "outcome"))
+        meaning = "Time to write and sync one group of writes."
+        self.observe_commit = histogram("commit_duration_seconds", meaning, _SECONDS).observe
+        self._comparisons = counter("comparisons", "Templates compared in full.", "gallery", "strategy")
+        self._decisions = counter("decisions", "Decisions made.", "gallery", "kind", "outcome")
+        self._refusals = counter("refused_calls", "Calls refused or cut off.", "reason")
+        self.watch("write_queue_depth", "Writes waiting for the writer.", lambda: engine.writer.waiting)
+        # `rate` misses the first event of a series that did not start at zero.
+        for reason in (*_REFUSALS.values(), "stalled"):
+            self._refusals[reason,]
+        for labels in product(("compaction", "erasure"), ("failed", "ok")):
+            self._jobs[labels]
+
+    def watch(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        """Add a value that is read at each scrape."""
+        self._watched.readings.append((f"veildex_{name}", meaning, read))
+
+    def forget_dropped(self) -> None:
+        for series in (self._penetration, self._comparisons, self._decisions):
+            series.keep_galleries(self._store.state.galleries)
+
+    def observe_call(self, method: str, code: str, seconds: float) -> None:
+        self._requests[method, code].observe(seconds)
+
+    def observe_error(self, error: Exception) -> None:
+        if reason := _REFUSALS.get(type(error)):
+            self.observe_refusal(reason)
+
+    def observe_refusal(self, reason: str) -> None:
+        self._refusals[reason,].inc()
+
+    def observe_job(self, kind: str, seconds: float, succeeded: bool) -> None:
+        self._jobs[kind, "ok" if succeeded else "failed"].observe(seconds)
 
     def observe_answers(self, gallery: Gallery, answers: Sequence[Answer], decided: bool) -> None:
         labels = gallery.name, answers[0].strategy
-        observe = self._penetration.labels(*labels).observe
+        observe, templates = self._penetration[labels].observe, gallery.templates or 1
+        compared, outcomes = 0, dict[str, int]()
         for answer in answers:
-            observe(answer.compared / (gallery.templates or 1))
-        self._comparisons.labels(*labels).inc(sum(answer.compared for answer in answers))
-        if decided:
-            for matches, count in Tally(min(len(answer.hits), 2) for answer in answers).items():
-                self.observe_decision(gallery, "identify", ("no_match", "match", "ambiguous")[matches], count)
+            observe(answer.compared / templates)
+            compared += answer.compared
+            if decided:
+                outcome = "ambiguous" if len(answer.hits) > 1 else "match" if answer.hits else "no_match"
+                outcomes[outcome] = outcomes.get(outcome, 0) + 1
+        self._comparisons[labels].inc(compared)
+        for outcome, count in outcomes.items():
+            self._decisions[gallery.name, "identify", outcome].inc(count)
 
-    def observe_decision(self, gallery: Gallery, kind: str, outcome: str, count: int = 1) -> None:
-        self._decisions.labels(gallery.name, kind, outcome).inc(count)
+    def observe_decision(self, gallery: Gallery, kind: str, outcome: str) -> None:
+        self._decisions[gallery.name, kind, outcome].inc()

@@ -1,120 +1,115 @@
-"""Serve the service over gRPC: authenticate, parse, time, and turn errors into status codes."""
+"""The gRPC listener, with health checks and reflection. What happens to each call is in `guard`."""
 
-import logging
-import time
-import traceback
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import suppress
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
-from google.protobuf.message_factory import GetMessageClass
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from veildex import limits, wire
-from veildex.errors import DeadlineError, InvalidInputError, UnavailableError, VeildexError
-from veildex.remote import is_loopback
-from veildex_server.rpc.access import Access
-from veildex_server.rpc.metrics import Metrics
-from veildex_server.rpc.service import Service
+from veildex.errors import UnavailableError
+from veildex.remote import KEEPALIVE_MS
+from veildex_server.rpc.guard import CALLS_MAX, Guard, Method
+from veildex_server.rpc.tls import Certificate
 
-_log = logging.getLogger(__name__)
-_CALLS_MAX = 512  # An open stream holds a thread, busy or not.
+_PUBLIC_CALLS_MAX = 128
+_SPARE_THREADS = 128  # to refuse with, when every place is taken
+_OPTIONS = {
+    "grpc.so_reuseport": 0,
+    "grpc.max_receive_message_length": limits.MESSAGE_BYTES_MAX,
+    "grpc.http2.min_ping_interval_without_data_ms": KEEPALIVE_MS // 2,
+    "grpc.keepalive_time_ms": 60_000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.server_handshake_timeout_ms": 10_000,
+    # New calls then need a new handshake, which looks at the certificates again. Open calls run on.
+    "grpc.max_connection_age_ms": 3_600_000,
+}
 
 
-class _Method:
-    def __init__(self, descriptor: Any, service: Service, access: Access, metrics: Metrics) -> None:
-        self._descriptor, self._access, self._metrics = descriptor, access, metrics
-        self._serve = getattr(service, descriptor.name)
-        self._request = GetMessageClass(descriptor.input_type)
+class _Public:
+    """Health checks and reflection need no token. So that they cannot be hoarded, the oldest gives way."""
 
-    def handler(self) -> Any:
-        takes, gives = self._descriptor.client_streaming, self._descriptor.server_streaming
-        make = getattr(
-            grpc, f"{'stream' if takes else 'unary'}_{'stream' if gives else 'unary'}_rpc_method_handler"
-        )
-        serialize = GetMessageClass(self._descriptor.output_type).SerializeToString
-        return make(self._stream if gives else self._unary, response_serializer=serialize)
+    def __init__(self) -> None:
+        self._open: dict[Any, None] = {}
+        self._lock = threading.Lock()
 
-    def _parse(self, data: bytes) -> Any:
-        try:
-            return self._request.FromString(data)
-        except DecodeError:
-            raise InvalidInputError(f"the message is not a valid {self._request.DESCRIPTOR.name}") from None
+    def handler(self, kind: Any, answer: Callable[[Iterator[Any], Any], Iterator[Any]]) -> Any:
+        def serve(incoming: Iterator[bytes], context: Any) -> Iterator[bytes]:
+            with self._lock:
+                self._open[context] = None
+                if len(self._open) > _PUBLIC_CALLS_MAX:
+                    self._open.pop(oldest := next(iter(self._open)))
+                    oldest.cancel()
+            try:
+                for response in answer(map(kind.FromString, incoming), context):
+                    yield response.SerializeToString()
+            except DecodeError:
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the message is malformed")
+            finally:
+                with self._lock:
+                    self._open.pop(context, None)
 
-    def _start(self, data: Any, context: Any) -> Any:
-        def check() -> None:
-            if not context.is_active():
-                raise DeadlineError("the caller stopped waiting")
-
-        self._access.authenticate(dict(context.invocation_metadata()).get("authorization", ""))
-        return self._serve(
-            map(self._parse, data) if self._descriptor.client_streaming else self._parse(data), check
-        )
-
-    @contextmanager
-    def _answering(self, context: Any) -> Iterator[None]:
-        began, code = time.perf_counter(), "CANCELLED"
-        try:
-            yield
-            code = "OK"
-        except grpc.RpcError:  # The caller has gone.
-            raise
-        except Exception as error:
-            if not isinstance(error, VeildexError):
-                # The error's own text may quote a subject, so only its kind and place are logged.
-                where = "".join(traceback.format_tb(error.__traceback__))
-                _log.error("%s failed with %s\n%s", self._descriptor.name, type(error).__name__, where)
-                error = VeildexError("internal error; the server's log has more")
-            code = error.status
-            context.set_trailing_metadata([(wire.ERROR_KEY, type(error).__name__)])
-            context.abort(grpc.StatusCode[code], str(error))
-        finally:
-            self._metrics.requests.labels(self._descriptor.name, code).observe(time.perf_counter() - began)
-
-    def _unary(self, data: Any, context: Any) -> Any:
-        with self._answering(context):
-            return self._start(data, context)
-
-    def _stream(self, data: Any, context: Any) -> Iterator[Any]:
-        with self._answering(context):
-            yield from self._start(data, context)
+        return grpc.stream_stream_rpc_method_handler(serve)
 
 
 class Server:
-    def __init__(self, address: str, service: Service, access: Access, metrics: Metrics) -> None:
-        if not is_loopback(address):
-            raise InvalidInputError(f"{address} is not a loopback address, and calls would travel in clear")
-        self._workers = ThreadPoolExecutor(_CALLS_MAX, "rpc")
-        options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", limits.MESSAGE_BYTES_MAX)]
-        self._grpc = grpc.server(self._workers, options=options, maximum_concurrent_rpcs=_CALLS_MAX)
-        names = [each.full_name for each in wire.SERVICES]
+    def __init__(
+        self, address: str, certificate: Certificate | None, services: Mapping[str, object], guard: Guard
+    ) -> None:
+        """`services` are by their names in the protos."""
+        self._guard, self._health = guard, health.HealthServicer()
+        threads = CALLS_MAX + guard.settings.streams_max + _PUBLIC_CALLS_MAX + _SPARE_THREADS
+        self._workers = ThreadPoolExecutor(threads, "rpc")  # An open call holds one, busy or not.
+        self._grpc = grpc.server(self._workers, options=[*_OPTIONS.items()], maximum_concurrent_rpcs=threads)
+        handlers = self._public_handlers()
         for each in wire.SERVICES:
-            handlers = {
-                method.name: _Method(method, service, access, metrics).handler() for method in each.methods
+            self._health.set(each.full_name, health_pb2.HealthCheckResponse.SERVING)
+            handlers[each.full_name] = {
+                method.name: Method(method, services[each.name], guard).handler() for method in each.methods
             }
-            self._grpc.add_generic_rpc_handlers(
-                [grpc.method_handlers_generic_handler(each.full_name, handlers)]
-            )
-        self._health = health.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        for name in names:
-            self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
-        reflection.enable_server_reflection(
-            [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc
-        )
+        for name, own in handlers.items():
+            # A registered method has its own queue in gRPC, so a health check waits behind no search.
+            self._grpc.add_registered_method_handlers(name, own)
         try:
-            port = self._grpc.add_insecure_port(address)
+            if certificate:
+                port = self._grpc.add_secure_port(address, certificate.credentials())
+            else:
+                port = self._grpc.add_insecure_port(address)
         except RuntimeError:
             raise UnavailableError(f"cannot listen on {address}; is another server there?") from None
         self.address = f"{address.rpartition(':')[0]}:{port}"
         self._grpc.start()
 
+    def _public_handlers(self) -> dict[str, dict[str, Any]]:
+        def check(requests: Iterator[Any], context: Any) -> Iterator[Any]:
+            with suppress(StopIteration):
+                yield self._health.Check(next(requests), context)
+
+        def watch(requests: Iterator[Any], context: Any) -> Iterator[Any]:
+            with suppress(StopIteration):
+                yield from self._health.Watch(next(requests), context)
+
+        names = [*(each.full_name for each in wire.SERVICES), health.SERVICE_NAME, reflection.SERVICE_NAME]
+        public, describe = _Public(), reflection.ReflectionServicer(names).ServerReflectionInfo
+        return {
+            health.SERVICE_NAME: {
+                "Check": public.handler(health_pb2.HealthCheckRequest, check),
+                "Watch": public.handler(health_pb2.HealthCheckRequest, watch),
+            },
+            reflection.SERVICE_NAME: {
+                "ServerReflectionInfo": public.handler(reflection_pb2.ServerReflectionRequest, describe)
+            },
+        }
+
     def stop(self, grace_s: float) -> None:
         """Take no more calls, and give those in hand so long to finish."""
         self._health.enter_graceful_shutdown()
-        self._grpc.stop(grace_s).wait()
+        stopped = self._grpc.stop(grace_s)
+        while not stopped.wait(0.05):
+            self._guard.end_stalled(stopping=True)
         self._workers.shutdown()

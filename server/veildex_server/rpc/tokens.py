@@ -1,0 +1,170 @@
+"""TokenService, and the file in the data folder that holds each token's hash. Roles are in `access`."""
+
+import hashlib
+import json
+import secrets
+import threading
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+
+from google.protobuf import json_format
+
+from veildex import limits, names
+from veildex.errors import (
+    AlreadyExistsError,
+    AuthenticationError,
+    DamageError,
+    InvalidInputError,
+    NotFoundError,
+    StateError,
+)
+from veildex.output import private_file
+from veildex.v1 import token_pb2 as pb
+from veildex_server.rpc.access import ADMIN, ROLES
+from veildex_server.rpc.capacity import Rate
+from veildex_server.storage import disk
+
+FILE_NAME = "tokens.json"
+ADMIN_FILE_NAME = "admin.token"
+_FIRST_NAME = "admin"
+_TOKENS_MAX = 10_000
+_PROBES_PER_S_DEFAULT = 1000
+_LISTING_BYTES_MAX = limits.MESSAGE_BYTES_MAX // 2  # so that one message lists them all
+
+
+def _hash(secret: str) -> str:
+    # A secret is 256 random bits, so a slow hash would add nothing.
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+class Token:
+    def __init__(self, message: pb.Token) -> None:
+        self.message, self.name, self.role = message, message.name, message.role
+        self.galleries = None if message.all_galleries else frozenset(message.galleries)
+        self.rate = Rate(message.probes_per_s) if message.probes_per_s else None
+        self.revoked = False
+
+    def require_live(self) -> None:
+        if self.revoked:
+            raise AuthenticationError("the token has been revoked")
+
+
+def _checked(asked: pb.Token) -> pb.Token:
+    if asked.role not in ROLES:
+        raise InvalidInputError(f"the role must be one of {', '.join(ROLES)}; received {asked.role[:50]!r}")
+    if asked.all_galleries == bool(asked.galleries):
+        raise InvalidInputError("a token is for all galleries, or else for one or more that it names")
+    limits.within("the number of a token's galleries", len(asked.galleries), 0, limits.GALLERIES_MAX)
+    default_rate = 0 if asked.role == ADMIN else _PROBES_PER_S_DEFAULT
+    return pb.Token(
+        name=names.name(asked.name, "token"),
+        role=asked.role,
+        galleries=sorted({names.name(each, "gallery") for each in asked.galleries}),
+        all_galleries=asked.all_galleries,
+        probes_per_s=asked.probes_per_s if asked.HasField("probes_per_s") else default_rate,
+        created=datetime.now(UTC).strftime("%FT%TZ"),
+    )
+
+
+def _minted(asked: pb.Token) -> tuple[str, dict[str, Token]]:
+    secret = f"vdx_{secrets.token_urlsafe(32)}"
+    return secret, {_hash(secret): Token(_checked(asked))}
+
+
+class Tokens:
+    """Of a data folder whose lock is held. The first use of a folder makes the token `admin`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._admin_path = folder / FILE_NAME, folder / ADMIN_FILE_NAME
+        self._by_hash: dict[str, Token] = {}  # replaced whole, so that calls read it with no lock
+        self._changing = threading.Lock()
+        if not self._path.exists():
+            secret, first = _minted(pb.Token(name=_FIRST_NAME, role=ADMIN, all_galleries=True))
+            self._write_admin(secret)
+            self._commit(first)
+            return
+        try:
+            with disk.clear_errors(folder):
+                stored = json.loads(self._path.read_bytes()).items()
+            self._by_hash = {key: Token(json_format.ParseDict(each, pb.Token())) for key, each in stored}
+        except (ValueError, AttributeError, TypeError, json_format.Error):
+            raise DamageError(
+                f"{self._path} is damaged; put back a copy, or remove it and create the tokens again"
+            ) from None
+
+    def authenticate(self, authorization: str) -> Token:
+        token = self._by_hash.get(_hash(authorization[7:]))
+        if token is None or authorization[:7].lower() != "bearer ":
+            raise AuthenticationError(
+                f"the token is missing, wrong or revoked; a server writes its first to {ADMIN_FILE_NAME}"
+            )
+        return token
+
+    def _write_admin(self, secret: str) -> None:
+        with private_file(self._admin_path, text=True, overwrite=True) as file:
+            file.write(f"{secret}\n")
+
+    def _commit(self, by_hash: dict[str, Token]) -> None:
+        stored = {key: json_format.MessageToDict(token.message) for key, token in by_hash.items()}
+        with private_file(self._path, text=True, overwrite=True) as file:
+            json.dump(stored, file, indent=1)
+        before, self._by_hash = self._by_hash, by_hash
+        for key in before.keys() - by_hash.keys():
+            before[key].revoked = True
+
+    def _split(self, name: str) -> tuple[Token, dict[str, Token]]:
+        """The named token, and all the others."""
+        name = names.name(name, "token")
+        for key, token in self._by_hash.items():
+            if token.name == name:
+                return token, {other: each for other, each in self._by_hash.items() if other != key}
+        raise NotFoundError(f"there is no token {name!r}")
+
+    def CreateToken(
+        self, request: pb.CreateTokenRequest, check: Callable[[], None]
+    ) -> pb.CreateTokenResponse:
+        with self._changing:
+            secret, new = _minted(request.token)
+            messages = [token.message for token in (self._by_hash | new).values()]
+            if any(each.name == messages[-1].name for each in messages[:-1]):
+                raise AlreadyExistsError(
+                    f"there is a token {messages[-1].name!r} already; rotate or revoke it"
+                )
+            limits.within("the number of tokens", len(messages), 1, _TOKENS_MAX)
+            size = sum(each.ByteSize() for each in messages)
+            limits.within("the bytes of all tokens' names and galleries", size, 0, _LISTING_BYTES_MAX)
+            check()
+            self._commit(self._by_hash | new)
+        return pb.CreateTokenResponse(secret=secret)
+
+    def ListTokens(self, request: pb.ListTokensRequest, check: Callable[[], None]) -> pb.ListTokensResponse:
+        messages = (token.message for token in self._by_hash.values())
+        return pb.ListTokensResponse(tokens=sorted(messages, key=lambda each: each.name))
+
+    def RotateToken(
+        self, request: pb.RotateTokenRequest, check: Callable[[], None]
+    ) -> pb.RotateTokenResponse:
+        with self._changing:
+            old, others = self._split(request.name)
+            secret, new = _minted(old.message)
+            check()
+            self._commit(others | new)
+            if old.name == _FIRST_NAME and self._admin_path.exists():
+                self._write_admin(secret)
+        return pb.RotateTokenResponse(secret=secret)
+
+    def RevokeToken(
+        self, request: pb.RevokeTokenRequest, check: Callable[[], None]
+    ) -> pb.RevokeTokenResponse:
+        with self._changing:
+            old, others = self._split(request.name)
+            if not any(each.role == ADMIN and each.galleries is None for each in others.values()):
+                raise StateError(
+                    f"{old.name!r} is the last token that can manage tokens; rotate it, or create another"
+                )
+            check()
+            self._commit(others)
+            if old.name == _FIRST_NAME:
+                self._admin_path.unlink(missing_ok=True)
+        return pb.RevokeTokenResponse()
