@@ -1,0 +1,110 @@
+groups:
+  - name: veildex
+    rules:
+      - alert: VeildexDown
+        expr: up{job="veildex"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The server does not answer Prometheus.
+          runbook: Read the last lines of its log. A start that is refused says why.
+      - alert: VeildexGalleryDamaged
+        expr: veildex_gallery_damaged > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A gallery fails its checksums and is refused.
+          runbook: Run veildex check, test the disk, and restore the latest backup into a new folder.
+      - alert: VeildexErrors
+        expr: >-
+          sum by (instance) (rate(veildex_request_duration_seconds_count{code=~"INTERNAL|DATA_LOSS"}[5m])
+          or 0 * rate(veildex_request_duration_seconds_count[5m])) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Calls fail inside the server.
+          runbook: Look for lines of level ERROR in its log, and for disk errors in the kernel's.
+      - alert: VeildexSlowSearches
+        expr: >-
+          histogram_quantile(0.99,
+          sum by (instance, le) (rate(veildex_request_duration_seconds_bucket{method=~"Identify|Search|Verify",code="OK"}[5m]))) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One single search in a hundred takes over 250 ms.
+          runbook: If the search queue is deep, add cores. Otherwise check that the galleries fit in memory.
+      - alert: VeildexOverloaded
+        expr: rate(veildex_refused_calls_total{reason="overload"}[5m]) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Calls are refused for want of capacity.
+          runbook: Find the busiest token in the audit log and lower its rate, or add cores.
+      - alert: VeildexAccessRefused
+        expr: rate(veildex_refused_calls_total{reason=~"unauthenticated|forbidden|rate_limit"}[5m]) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Calls keep coming with a bad token, or beyond its role or rate.
+          runbook: Find the peer and token in the audit log. Fix that client, or revoke its token.
+      - alert: VeildexStreamsNearLimit
+        expr: veildex_open_streams / veildex_open_streams_limit > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 80% of the streams allowed are open.
+          runbook: Raise --streams-max, or lower --idle-timeout-s.
+      - alert: VeildexSlowCommits
+        expr: >-
+          rate(veildex_commit_duration_seconds_sum[5m]) / rate(veildex_commit_duration_seconds_count[5m]) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A commit takes over half a second on average.
+          runbook: Unless a bulk load is running, the disk is slow to sync. Check it, and what shares it.
+      - alert: VeildexDiskLow
+        expr: veildex_disk_free_bytes / veildex_disk_size_bytes < 0.15
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Under 15% of the data folder's disk is free.
+          runbook: Move old audit files away, or grow the disk. Compaction and erasure need room.
+      - alert: VeildexJobsFailing
+        expr: increase(veildex_job_duration_seconds_count{outcome="failed"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Compaction or erasure has failed.
+          runbook: The log has the cause, most often a full disk. The job is tried again by itself.
+      - alert: VeildexErasureLate
+        expr: veildex_erasure_age_seconds / veildex_erasure_deadline_seconds > 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Deleted data is still on the disk after its deadline.
+          runbook: Run veildex purge, which erases it or says what prevents that.
+      - alert: VeildexRenewalUnfinished
+        expr: veildex_gallery_in_renewal > 0
+        for: 7d
+        labels: {severity: warning}
+        annotations:
+          summary: A gallery's old key has been live for a week since its renewal began.
+          runbook: See who is left with veildex renew --pending, then renew or drop them.
+      - alert: VeildexAuditFailing
+        expr: increase(veildex_audit_failures_total[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The audit log cannot be written, while calls go on.
+          runbook: Free room on its disk. The latest 100,000 lines wait in memory.
+      - alert: VeildexCertificateExpiring
+        expr: (veildex_certificate_expiry_timestamp_seconds - time()) / 86400 < 14
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The certificate in use expires within two weeks.
+          runbook: Replace its files. No restart is needed.
+      - alert: VeildexCertificateStale
+        expr: veildex_certificate_stale > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The certificate's files have changed and cannot be used.
+          runbook: The log says why. The old certificate serves until they are fixed.
