@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, TextIO
+from typing import IO, Any
 
 import click
 
@@ -43,7 +43,7 @@ def _cell(value: Any) -> Any:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@", "'")) else text
 
 
-def write_csv(stream: TextIO, columns: Sequence[str], records: Iterable[Record]) -> None:
+def write_csv(stream: IO[str], columns: Sequence[str], records: Iterable[Record]) -> None:
     """Text is quoted, and has an apostrophe before it where a spreadsheet would take it for a formula."""
     csv.writer(stream, lineterminator="\n").writerow(columns)
     writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
