@@ -25,7 +25,13 @@ from veildex.cli.settings import (
     with_settings,
     with_threshold,
 )
-from veildex.errors import AlreadyExistsError, EnrolmentNotFoundError, StateError, VeildexError
+from veildex.errors import (
+    AlreadyExistsError,
+    EnrolmentNotFoundError,
+    GalleryNotFoundError,
+    StateError,
+    VeildexError,
+)
 from veildex.files import Batch, Layout
 
 _SAMPLE_SUBJECTS = 100
@@ -92,7 +98,10 @@ def enrol(
             with suppress(AlreadyExistsError):  # Somebody else was quicker.
                 client.create_gallery(name, format, threshold=threshold.distance(keys, format), **indexes)
                 undo.callback(_drop_if_empty, client, name)
-        gallery = client.gallery(name)
+        try:
+            gallery = client.gallery(name)
+        except GalleryNotFoundError:
+            raise GalleryNotFoundError(f"there is no gallery {name!r}; --create makes it") from None
         format = settings.require(gallery.formats[-1], f"gallery {name!r}")
         distance = threshold.distance(keys, format)
         if distance is not None and (held := gallery.info().threshold) != distance:
