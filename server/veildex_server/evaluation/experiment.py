@@ -76,36 +76,42 @@ class Experiment:
                 f"an evaluation needs at least 2 subjects with two embeddings each, received {sizes.mated}; "
                 f"{2 * STRANGERS_MIN} such subjects are enough for the open set too"
             )
-        if len(sizes.probes) < len(self.people):
+        taken = len(sizes.probes)
+        if taken < len(self.people):
+            self.notes.append(f"Each round samples {taken:,} of the subjects; raise --max-subjects for more.")
+        if held_out := sizes.mated - sizes.enrolled:
             self.notes.append(
-                f"Each round samples {len(sizes.probes):,} of the {len(self.people):,} subjects; "
-                "raise --max-subjects for more."
+                f"Few subjects have a single image, so {held_out:,} others are held out as strangers."
             )
-        if sizes.enrolled < sizes.mated:
-            self.notes.append(
-                f"Few subjects have a single image, so the open set holds out {sizes.mated - sizes.enrolled:,} "
-                "of the others as strangers."
+        needs = [
+            (
+                sizes.strangers * fpir >= 1,
+                f"error rates and a threshold at an FPIR of {100 * fpir:g}%",
+                f"{1 / fpir:,.0f} strangers, which any {2 / fpir:,.0f} subjects provide",
+                taken,
             )
-        for fpir in _ADVISED_FPIRS:
-            if sizes.strangers < (needed := math.ceil(1 / fpir)):
-                self.notes.append(
-                    f"Left out: error rates and a threshold at an FPIR of {100 * fpir:g}%. They need {needed:,} "
-                    f"strangers, which any {2 * needed:,} subjects provide; this run has {len(sizes.probes):,}."
-                )
-        if sizes.mated < _LINKED_MIN:
-            self.notes.append(
-                f"Left out: unlinkability. It needs {_LINKED_MIN} subjects with two images; "
-                f"this run has {sizes.mated}."
-            )
-        if pairs.mated < 2:
-            self.notes.append(
-                f"Left out: fusion. It needs 2 subjects with four images; this run has {pairs.mated}."
-            )
-        elif pairs.strangers < STRANGERS_MIN:
-            self.notes.append(
-                f"Left out: the FNIR of fusion. It needs {STRANGERS_MIN} strangers with two images, which any "
-                f"{2 * STRANGERS_MIN} such subjects provide; this run has {len(pairs.probes)}."
-            )
+            for fpir in _ADVISED_FPIRS
+        ]
+        needs += [
+            (
+                sizes.mated >= _LINKED_MIN,
+                "unlinkability",
+                f"{_LINKED_MIN} subjects with two images",
+                sizes.mated,
+            ),
+            (pairs.mated >= 2, "fusion", "2 subjects with four images", pairs.mated),
+            (
+                pairs.mated < 2 or pairs.strangers >= STRANGERS_MIN,
+                "the FNIR of fusion",
+                f"{STRANGERS_MIN} strangers, which any {2 * STRANGERS_MIN} subjects with two images provide",
+                len(pairs.probes),
+            ),
+        ]
+        self.notes += [
+            f"Left out: {part}. That needs {need}; this run has {count:,}."
+            for met, part, need, count in needs
+            if not met
+        ]
 
     def _usable(self, schemes: Sequence[str]) -> list[Setting]:
         """A scheme that was asked for by name must run. The others may not suit the dimension."""
@@ -140,6 +146,18 @@ class Experiment:
         for fpir in _ADVISED_FPIRS:
             if self.sizes.strangers * fpir >= 1:
                 self._advise(fpir, operated)
+        self._note_lookalikes(operated)
+
+    def _note_lookalikes(self, rounds: Sequence[Answers]) -> None:
+        """They would otherwise show only as a threshold that misses nearly everyone."""
+        if near := max(
+            np.sum(each.strangers < np.median(each.distances[: each.enrolled])) for each in rounds
+        ):
+            self.notes.append(
+                f"In a round, up to {near:,} of the {self.sizes.strangers:,} strangers are closer to "
+                "somebody than a typical mate is. Check for one person under two labels: a few such pairs "
+                "decide the threshold at a low FPIR."
+            )
 
     def _scheme(self, setting: Setting, key: Key, references: Rows, probes: Rows) -> Answers:
         """Returns the answers of an exhaustive search under one key."""

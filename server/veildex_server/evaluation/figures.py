@@ -7,7 +7,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import FixedLocator, FuncFormatter
 
 from veildex_server.evaluation import published
 from veildex_server.evaluation.experiment import FPIR, NORMAL, STOLEN_TOKEN
@@ -19,6 +19,7 @@ _STYLE: Any = {
     "axes.grid": True,
     "axes.spines.right": False,
     "axes.spines.top": False,
+    "figure.constrained_layout.hspace": 0.08,
     "font.size": 10,
     "grid.alpha": 0.3,
     "legend.frameon": False,
@@ -35,12 +36,12 @@ def draw(tables: Mapping[str, Table]) -> dict[str, bytes | None]:
             "ranks": _ranks(tables["ranks"]),
             **{scenario: _det(tables["det"], scenario) for scenario in (NORMAL, STOLEN_TOKEN)},
         }
-        return {name: figure and _svg(figure) for name, figure in figures.items()}
+        return {name: _svg(figure) if figure else None for name, figure in figures.items()}
 
 
 def _svg(figure: Figure) -> bytes:
-    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
-    named = {label: line for label, line in lines.items() if not str(label).startswith("_")}
+    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
+    named = {label: line for label, line in lines.items() if not label.startswith("_")}
     figure.legend(named.values(), named.keys(), loc="outside lower center", ncols=min(len(named), 4))
     file = io.BytesIO()
     figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
@@ -117,4 +118,7 @@ def _ranks(table: Table) -> Figure:
         rows = table.rows(scheme=scheme, scenario=STOLEN_TOKEN)
         _curve(axes, rows, "rank", "identification_rate", scheme, marker="o")
     axes.xaxis.set_major_formatter("{x:g}")
+    # Stretched near 100%, where good schemes lie close together.
+    axes.set_yscale("function", functions=(lambda rate: np.arcsinh(rate - 100), lambda at: 100 + np.sinh(at)))
+    axes.yaxis.set_major_locator(FixedLocator([0, 50, 70, 80, 90, 95, 98, 99, 100]))
     return figure

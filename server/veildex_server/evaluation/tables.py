@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import stdtrit  # type: ignore[import-untyped]
 
 Row = dict[str, Any]
 
@@ -28,8 +28,8 @@ class Table:
         self._rounds: dict[tuple[Any, ...], list[Mapping[str, float]]] = {}
         self.columns = [*self._keys, *self._measures, *(f"{name}_ci95" for name in self._measures)]
 
-    def add(self, *key: Any, **measured: float) -> None:
-        self._rounds.setdefault(key, []).append(measured)
+    def add(self, *key: Any, **measured: SupportsFloat) -> None:
+        self._rounds.setdefault(key, []).append({name: float(value) for name, value in measured.items()})
 
     def rows(self, **wanted: Any) -> list[Row]:
         """The rows whose keys have the `wanted` values, in the order in which they were first added."""

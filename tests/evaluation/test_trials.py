@@ -1,0 +1,61 @@
+"""The evaluation's answers are a gallery's."""
+
+import numpy as np
+import pytest
+
+import veildex
+from support import external, random_templates, unpack
+from veildex_server.evaluation import trials
+
+ENROLLED, PROBES = 150, 220
+
+
+def assert_answers_equal_a_gallerys(client, references, probes):
+    trial = trials.open_set(references, probes)
+    gallery = client.create_gallery("trial", references.format, pattern_bits=4)
+    gallery.enrol([f"{row:03}" for row in range(len(references))], references)
+
+    def firsts(results):
+        return [
+            (each.candidates[0].distance, int(each.candidates[0].subject)) if each.candidates else None
+            for each in results
+        ]
+
+    def listed(answers):
+        pairs = zip(answers.distances.tolist(), answers.references.tolist(), strict=True)
+        return [None if pair[0] == trials.NOBODY else pair for pair in pairs]
+
+    assert listed(trial.exhaustive) == firsts(gallery.search_many(probes))
+    assert len(trial.binned) == 16
+    for max_bins, (answers, penetration) in enumerate(trial.binned, 1):
+        results = gallery.search_many(probes, strategy="bins", max_bins=max_bins)
+        assert listed(answers) == firsts(results)
+        assert penetration == pytest.approx(np.mean([each.penetration for each in results]))
+    return trial
+
+
+@pytest.mark.parametrize("scheme", ["sign", "biohash", "iom-grp", "iom-urp"])
+def test_open_set_equals_searching_a_gallery(embedded_client, random, scheme):
+    people = random.normal(size=(PROBES, 64))
+    protector = veildex.Protector(
+        None if scheme == "sign" else veildex.Key(bytes(32)), dimension=64, scheme=scheme
+    )
+    references = protector.protect(people[:ENROLLED])
+    probes = protector.protect(people + 2 * random.normal(size=people.shape))
+    assert_answers_equal_a_gallerys(embedded_client, references, probes)
+
+
+def test_ties_empty_bins_and_ranks_on_short_templates(embedded_client, random, monkeypatch):
+    monkeypatch.setattr(trials, "_CHUNK_DISTANCES", 7 * 20)
+    references, probes = (random_templates(random, count, external(32)) for count in (20, 60))
+    trial = assert_answers_equal_a_gallerys(embedded_client, references, probes)
+    assert trials.NOBODY in trial.binned[0][0].distances
+    apart = (unpack(probes)[:20, None] != unpack(references)).sum(axis=2)
+    ranks = [np.argsort(row, kind="stable").tolist().index(mate) + 1 for mate, row in enumerate(apart)]
+    assert trial.ranks.tolist() == ranks
+
+
+def test_open_set_equals_searching_a_sealed_block(embedded_client, random, tmp_path):
+    references, probes = (random_templates(random, count, external(128)) for count in (2100, 2200))
+    assert_answers_equal_a_gallerys(embedded_client, references, probes)
+    assert list((tmp_path / "data").glob("*.block"))
