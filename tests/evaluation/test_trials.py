@@ -13,7 +13,7 @@ ENROLLED, PROBES = 150, 220
 def assert_answers_equal_a_gallerys(client, references, probes):
     trial = trials.open_set(references, probes)
     gallery = client.create_gallery("trial", references.format, pattern_bits=4)
-    gallery.enrol([f"{row:03}" for row in range(len(references))], references)
+    gallery.enrol([f"{row:04}" for row in range(len(references))], references)
 
     def firsts(results):
         return [
