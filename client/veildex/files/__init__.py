@@ -1,7 +1,7 @@
 """Read users' files of embeddings, templates and labels, and write our own file of templates.
 
-`text`, `documents`, `arrays` and `matlab` turn a file into tables; `columns` decides what each
-column is for; `values` converts the cells; `reader` joins those steps. A file library is imported
+`text`, `documents`, `arrays`, `parquet` and `matlab` turn a file into tables; `columns` decides what
+each column is for; `values` converts the cells; `reader` joins those steps. A file library is imported
 only when a file needs it.
 """
 

@@ -1,4 +1,4 @@
-"""NumPy, Parquet and raw bytes, a slice at a time. Nothing is mapped: mapped pages count as memory."""
+"""NumPy files and raw bytes, a slice at a time. Nothing is mapped: mapped pages count as memory."""
 
 import io
 import math
@@ -15,7 +15,7 @@ from veildex import limits
 from veildex.errors import InputFileError
 from veildex.files.documents import names_values, parallel, record_tables
 from veildex.files.layout import Layout
-from veildex.files.table import SAMPLE_ROWS, SUBJECT_NAME, Table, batch_rows, check_shape, is_named, library
+from veildex.files.table import SUBJECT_NAME, Table, batch_rows, check_shape, is_named
 
 PICKLE_ADVICE = (
     "holds pickled Python objects, which can run code and are never loaded; if you trust it, load it "
@@ -189,37 +189,3 @@ def raw_tables(file: str, stream: IO[bytes], bits: int) -> Iterator[Table]:
         rows = np.frombuffer(data, np.uint8).reshape(count, width)
         yield Table(file, [""], range(done + 1, done + count + 1), [rows])
         done += count
-
-
-class _ArrowTable(Table):
-    def column(self, index: int) -> Any:
-        return _from_arrow(self.columns[index])
-
-    def sample(self) -> list[Any]:
-        return [_from_arrow(column[:SAMPLE_ROWS]) for column in self.columns]
-
-
-def _from_arrow(column: Any) -> Any:
-    """Arrow's own conversion turns whole numbers with gaps into floats, and lists into an array each."""
-    if column.null_count == 0:
-        if str(column.type).startswith(("float", "double", "halffloat", "int", "uint")):
-            return column.to_numpy()
-        if hasattr(column, "value_lengths") and np.ptp(lengths := column.value_lengths().to_numpy()) == 0:
-            items = _from_arrow(column.flatten()) if lengths[0] else None
-            if isinstance(items, np.ndarray) and items.ndim == 1:
-                return items.reshape(len(column), -1)
-    return column.to_pylist()
-
-
-def parquet_tables(file: str, stream: IO[bytes]) -> Iterator[Table]:
-    # Without these two options a whole row group is read at once, and that may be the whole file.
-    parquet = library("pyarrow.parquet", file).ParquetFile(stream, pre_buffer=False, buffer_size=1 << 16)
-    metadata, widths = parquet.metadata, [1]
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        widths += [group.column(i).num_values // max(group.num_rows, 1) for i in range(group.num_columns)]
-    check_shape(file, metadata.num_rows, max(widths))
-    done = 0
-    # Each column costs a call for each batch, so a wide file is not given smaller ones.
-    for batch in parquet.iter_batches(batch_rows(max(*widths, metadata.num_columns // 8)), use_threads=False):
-        yield _ArrowTable(file, batch.schema.names, range(done + 1, done + len(batch) + 1), batch.columns)
-        done += len(batch)

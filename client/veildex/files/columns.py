@@ -133,6 +133,11 @@ def _numeric_span(
             f"{table.where(0)}: expected columns of numbers, or a list of numbers in one column; name them "
             "with --embedding-columns, or give --templates if the file holds templates made elsewhere"
         )
+    if numeric[0] and re.search(r"\[[^\]]*$", str(sample[numeric[0] - 1][0])):
+        raise InputFileError(
+            f"{table.where(0, numeric[0] - 1)}: a list runs over several columns; "
+            "put it in quotes or, if this is JSON, remove what comes before it"
+        )
     if any(table.names):
         raise InputFileError(
             f"{table.file}: the header does not say which of the columns {_titles(table, numeric)} are "

@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veildex.errors import InputFileError
-from veildex.files import arrays, documents, matlab, template_lines, text
+from veildex.files import arrays, documents, matlab, parquet, template_lines, text
 from veildex.files.columns import assign_roles, find, named_subject_columns
 from veildex.files.layout import Batch, FilePath, Layout
 from veildex.files.sources import PIPE, Source, list_files, name_of, opened
 from veildex.files.table import EMBEDDING_NAME, Table, check_shape, is_named
 from veildex.files.values import convert, subject_of, to_batch
 
+_SUMMARY = re.compile("(grand )?totals?|average", re.I)
 _JSON = re.compile(r'\{\s*("|\}|$)|\[\s*([-+\d"\[\]{]|NaN|null|$)')
 
 
@@ -137,14 +138,20 @@ def _file_batches(path: FilePath, layout: Layout) -> Iterator[Batch]:
                     raise InputFileError(f"{table.where(0)}: from about here the values have other keys")
                 roles = roles or found
             check_shape(source.file, table.rows[-1], 0)
-            yield to_batch(table, roles, layout)
+            batch = to_batch(table, roles, layout)
+            yield batch
         if roles is None:
             raise InputFileError(f"{source.file}: expected at least one row, received none")
+        if batch.subjects and not layout.subject_column and _SUMMARY.fullmatch(batch.subjects[-1]):
+            raise InputFileError(
+                f"{batch.where(len(batch) - 1)}: {batch.subjects[-1]!r} looks like a spreadsheet's summary; "
+                "remove the row, or give --subject-column if it is a subject"
+            )
 
 
 def _binary_tables(source: Source, layout: Layout) -> Iterator[Table]:
     if source.kind == "parquet":
-        return arrays.parquet_tables(source.file, source.stream)
+        return parquet.parquet_tables(source.file, source.stream)
     readers = {
         "npy": arrays.npy_tables,
         "npz": arrays.npz_tables,

@@ -26,7 +26,7 @@ EMBEDDING_NAME = re.compile(
 )
 SUBJECT_NAME = re.compile(r"(subject|label|identity|person|user|name|class)s?(id|name)?|ids?|key", re.I)
 _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.I | re.A)
-_LIST = re.compile(r"(\w+\()?\s*[\[({]")  # also array([...]) and tensor([...])
+BRACKETED = re.compile(r"(\w+\()?\s*[\[({]")  # also array([...]) and tensor([...])
 _HEX = re.compile(r"(0x|\\x)?([0-9a-f]{2} ?){4,}[0-9a-f]?", re.I)
 _BITS = re.compile(r"[01]{32,}")
 
@@ -79,7 +79,9 @@ def kind_of(cell: Any, layout: Layout) -> Kind:
             return Kind.VECTOR
         if (value := number(cell)) is None:
             items = split_list(cell)
-            is_list = len(items) >= (2 if _LIST.match(cell) else 4)
+            is_list = (
+                len(items) > 1 if BRACKETED.match(cell) else len(items) > 3 and number(items[-1]) is not None
+            )
             return Kind.VECTOR if is_list and number(items[0]) is not None else Kind.TEXT
         if re.fullmatch(r"0\d+", cell):
             return Kind.TEXT
@@ -108,7 +110,7 @@ def number(text: str) -> float | None:
 
 def split_list(text: str) -> list[str]:
     """The items of a list as JSON, Python, NumPy, PyTorch or PostgreSQL prints it."""
-    if _LIST.match(text):
+    if BRACKETED.match(text):
         text = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", text)
         if inner := re.fullmatch(r"(?:\w+\()?[\s\[({]+([^\[\](){}]*)[\])}][\s\])}]*(,\s*\w+=.*)?", text):
             text = inner[1]

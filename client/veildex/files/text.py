@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from veildex.errors import InputFileError
 from veildex.files.layout import Layout
 from veildex.files.table import (
+    BRACKETED,
+    EMBEDDING_NAME,
     SAMPLE_ROWS,
     SUBJECT_NAME,
     Kind,
@@ -31,6 +33,7 @@ _CELL_CHARACTERS_MAX = 4 << 20
 _HEAD_CHARACTERS = 1 << 16
 _SEPARATORS = ",\t;| "
 _JOIN = "\0"  # between the cells of a record; a list of cells for each row would cost more than parsing
+_REMARK = re.compile("#|sep=")
 _HEADING = re.compile(r"(?!(none|null|n/?a|nan)$)[^\W\d].{0,39}", re.I)
 
 Record = tuple[int, str]  # a row's number and its joined cells
@@ -60,17 +63,23 @@ def text_tables(file: str, lines: Iterator[str], layout: Layout) -> Iterator[Tab
         rest = enumerate(chain(head, lines), 1)
         yield _one_embedding(file, ((row, line) for row, line in rest if line.strip()))
         return
-    separator = _separator(file, head, lambda cells: _count_values(cells, layout))
+    separator = _separator(file, head, lambda cells, each: _count_values(cells, layout, each))
     records = _records(file, chain(head, lines), separator)
     top = list(islice(records, SAMPLE_ROWS))
-    names, start = _header([_cells(record) for _, record in top], layout)
+    rows = [_cells(record) for _, record in top]
+    if not any(_count_values(cells, layout) for cells in rows):
+        raise InputFileError(
+            f"{file}: expected rows of numbers, received only text; "
+            "give --templates if it holds templates made elsewhere"
+        )
+    names, start = _header(rows, layout)
     yield from _tables(file, names, chain(top[start:], records))
 
 
 def subject_tables(file: str, lines: Iterator[str], *, delimited: bool) -> Iterator[Table]:
     """A subject a line, commas and all, unless the file is known to be `delimited` or has a header."""
     head = _head(lines)
-    separator = _separator(file, head, lambda cells: len(cells) > 1, _SEPARATORS[:-1])
+    separator = _separator(file, head, lambda cells, _: len(cells) > 1, _SEPARATORS[:-1])
     top = [_cells(record) for _, record in islice(_records(file, iter(head), separator, strict=False), 8)]
     if not top:
         return
@@ -138,26 +147,28 @@ def _records(file: str, lines: Iterator[str], separator: str, *, strict: bool = 
 
 
 def _separator(
-    file: str, head: list[str], score: Callable[[list[str]], int], among: str = _SEPARATORS
+    file: str, head: list[str], score: Callable[[list[str], str], int], among: str = _SEPARATORS
 ) -> str:
     """The separator that brings out the most. `csv.Sniffer` is misled by titles and decimal commas."""
 
     def total(separator: str) -> int:
         records = islice(_records(file, iter(head), separator, strict=False), 16)
-        return sum(score(_cells(record)) for _, record in records)
+        return sum(score(_cells(record), separator) for _, record in records)
 
     present = [separator for separator in among if any(separator in line for line in head)]
     return max(present, key=total) if len(present) > 1 else (present or among)[0]
 
 
-def _count_values(cells: list[str], layout: Layout) -> int:
+def _count_values(cells: list[str], layout: Layout, separator: str = ",") -> int:
+    # A list with no brackets is what a wrong separator leaves: "Agent 7,0.1,0.2" split at its space.
+    bare_lists = len(cells) > 1 and separator != " "
     count = 0
     for cell in cells:
         if (kind := kind_of(cell, layout)) is not Kind.VECTOR:
             count += kind in (Kind.WHOLE, Kind.FRACTION)
         elif layout.templates and cell.isalnum():
             count += len(cell)
-        elif len(cells) > 1 or number(cell[-1]) is None:  # Bare numbers in a lone cell: a wrong separator.
+        elif bare_lists or BRACKETED.match(cell):
             count += len(split_list(cell))
     return count
 
@@ -173,14 +184,15 @@ def _header(rows: list[list[str]], layout: Layout) -> tuple[list[str], int]:
         cells = [re.sub(r"^#\s*", "", cell) for cell in rows[at]]
         if len(cells) == len(rows[first]) + 1 and rows[at][0] == "#":  # numpy.savetxt, with spaces
             del cells[0]
+        if len(cells) == 1 and not is_named(EMBEDDING_NAME, cells[0]):
+            continue
         headings = sum(bool(_HEADING.fullmatch(cells[index])) for index in values if index < len(cells))
         if _counts_up(cells) or (headings > len(values) / 2 and len(cells) > len(rows[first]) / 2):
             return cells, at + 1
-    # With no header, only a comment or a bare title is passed over: anything else may be a damaged row.
-    start = next(
-        at for at, cells in enumerate(rows) if at == first or (len(cells) > 1 and cells[0][:1] != "#")
-    )
-    return [""] * len(rows[first]), start if len(rows[first]) > 1 or rows[0][0][:1] == "#" else 0
+    # With no header, a row that could be a subject whose values are missing is kept, and so reported.
+    width = len(rows[first])
+    damaged = (at for at in range(first) if len(rows[at]) >= min(width, 2) and not _REMARK.match(rows[at][0]))
+    return [""] * width, next(damaged, first)
 
 
 def _counts_up(cells: list[str]) -> bool:

@@ -1,0 +1,70 @@
+"""Parquet, in bounded memory whatever the size of its row groups."""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import IO, Any
+
+import numpy as np
+
+from veildex.files.table import SAMPLE_ROWS, Table, batch_rows, check_shape, chunks, library
+
+_OPEN_COLUMNS_MAX = 32  # Arrow holds about 3 MiB of pages and dictionary for each.
+_WINDOW_BYTES = 256 << 20
+
+
+class _ArrowTable(Table):
+    def column(self, index: int) -> Any:
+        return _from_arrow(self.columns[index])
+
+    def sample(self) -> list[Any]:
+        return [_from_arrow(column[:SAMPLE_ROWS]) for column in self.columns]
+
+
+def _from_arrow(column: Any) -> Any:
+    """Arrow's own conversion turns whole numbers with gaps into floats, and lists into an array each."""
+    if column.null_count == 0:
+        if str(column.type).startswith(("float", "double", "halffloat", "int", "uint")):
+            return column.to_numpy()
+        if hasattr(column, "value_lengths") and np.ptp(lengths := column.value_lengths().to_numpy()) == 0:
+            items = _from_arrow(column.flatten()) if lengths[0] else None
+            if isinstance(items, np.ndarray) and items.ndim == 1:
+                return items.reshape(len(column), -1)
+    return column.to_pylist()
+
+
+def parquet_tables(file: str, stream: IO[bytes]) -> Iterator[Table]:
+    # Without these two options a whole row group is read at once, and that may be the whole file.
+    parquet = library("pyarrow.parquet", file).ParquetFile(stream, pre_buffer=False, buffer_size=1 << 16)
+    metadata, widths = parquet.metadata, [1]
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        widths += [group.column(i).num_values // max(group.num_rows, 1) for i in range(group.num_columns)]
+    check_shape(file, metadata.num_rows, max(widths))
+    # Each column costs a call for each batch, so many columns do not make the batches much smaller.
+    rows = batch_rows(max(*widths, metadata.num_columns // 4))
+    if metadata.num_columns <= _OPEN_COLUMNS_MAX:
+        parts = (batch.columns for batch in parquet.iter_batches(rows, use_threads=False))
+    else:
+        parts = (part for group in range(metadata.num_row_groups) for part in _windows(parquet, group, rows))
+    names, done = parquet.schema_arrow.names, 0
+    for columns in parts:
+        yield _ArrowTable(file, names, range(done + 1, done + len(columns[0]) + 1), columns)
+        done += len(columns[0])
+
+
+def _windows(parquet: Any, group: int, rows: int) -> Iterator[list[Any]]:
+    """Read a wide row group a few columns at a time, into a window of rows.
+
+    Arrow cannot seek within a row group, so each window decodes again the rows before it.
+    """
+    metadata, schema = parquet.metadata.row_group(group), parquet.schema_arrow
+    unencoded_bytes = sum(8 if kind in ("double", "int64") else 4 for kind in map(str, schema.types))
+    row_bytes = max(unencoded_bytes, metadata.total_byte_size // max(metadata.num_rows, 1))
+    step = max(1, _WINDOW_BYTES // (row_bytes * rows))
+    for start in range(0, -(-metadata.num_rows // rows), step):
+        window = [
+            deque(islice(parquet.iter_batches(rows, [group], names, use_threads=False), start, start + step))
+            for names in chunks(schema.names, _OPEN_COLUMNS_MAX)
+        ]
+        while window[0]:
+            yield [column for batches in window for column in batches.popleft().columns]
