@@ -207,6 +207,7 @@ BAD = [
     (spoilt(2, 5, "inf"), "row 4, column 'e5': expected a finite number"),
     (spoilt(1, 0, ""), "row 3, column 'subject': expected a subject"),
     (CLEAN.replace('"', ""), "row 4: expected 13 columns, received 14"),
+    (LABELLED["pandas index"].replace(",0,", ",,", 1), "missing or repeated at '1'"),
     (CLEAN.replace("e5", "x"), "missing or repeated at 'e6'"),
     ("a" + "," * 12 + "\n" + delimited(ROWS), "row 1, column 2: expected a number"),
     (delimited([["a", "None"], *PAIRS]), "row 1, column 2: expected a number"),

@@ -84,18 +84,18 @@ def _kind(cells: Sequence[Any], layout: Layout) -> Kind:
 
 
 def _value_columns(
-    table: Table, sample: list[Sequence[Any]], free: dict[int, Kind], layout: Layout
+    table: Table, sample: list[Sequence[Any]], kinds: dict[int, Kind], layout: Layout
 ) -> list[int]:
     free = {
         index: kind
-        for index, kind in free.items()
+        for index, kind in kinds.items()
         if not is_named(SUBJECT_NAME, table.names[index])
         and not (any(table.names) and kind is not Kind.VECTOR and _INDEX_NAME.fullmatch(table.names[index]))
     }
     vectors = [index for index, kind in free.items() if kind is Kind.VECTOR]
     named = [index for index in free if is_named(EMBEDDING_NAME, table.names[index])]
     choices = [[index] for index in named if index in vectors]
-    choices = choices or [[index] for index in vectors] + _numbered_runs(table, free)
+    choices = choices or [[index] for index in vectors] + _numbered_runs(table, free, kinds)
     if len(choices) > 1:
         raise InputFileError(
             f"{table.file}: the values could start at any of the columns "
@@ -104,7 +104,7 @@ def _value_columns(
     return choices[0] if choices else named if len(named) == 1 else _numeric_span(table, sample, free, layout)
 
 
-def _numbered_runs(table: Table, free: dict[int, Kind]) -> list[list[int]]:
+def _numbered_runs(table: Table, free: dict[int, Kind], kinds: dict[int, Kind]) -> list[list[int]]:
     """Columns such as e1, e2, e3, in the order of their numbers."""
     stems = defaultdict(list)
     for index in free:
@@ -113,7 +113,10 @@ def _numbered_runs(table: Table, free: dict[int, Kind]) -> list[list[int]]:
     runs = []
     for members in map(sorted, stems.values()):
         if len(members) > 2 and any(free[index] in (Kind.WHOLE, Kind.FRACTION) for _, index in members):
-            for expected, (received, index) in enumerate(members, members[0][0]):
+            start, first = members[0]
+            if table.names[first] == "1" and kinds.get(first - 1) is Kind.FRACTION:
+                start = 0  # pandas counts from 0, so the column before has lost its heading.
+            for expected, (received, index) in enumerate(members, start):
                 if received != expected:
                     raise InputFileError(
                         f"{table.file}: a numbered column is missing or repeated at {table.title(index)}; "
