@@ -2,14 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from veildex.errors import DamageError
 from veildex_server.engine.writer import Writer
 from veildex_server.storage import blocks, disk
 from veildex_server.storage.draft import Draft
-from veildex_server.storage.segment import Segment
+from veildex_server.storage.segment import Segment, copying
 from veildex_server.storage.state import Collection, Gallery
 from veildex_server.storage.store import Store
 
@@ -48,20 +51,32 @@ def close_tails(draft: Draft, numbers: set[int]) -> None:
                 )
 
 
+def _copy(store: Store, gallery: Gallery, collection: Collection, old: Sequence[Segment]) -> list[Segment]:
+    """The live rows as a new block, if there are any."""
+    store.require_writable()
+    parts = [segment.rows.take(segment.live_rows()) for segment in old if segment.live_count]
+    with disk.clear_errors(store.folder), ExitStack() as undo:
+        with copying(old):
+            if not parts:
+                return []
+            disk.require_room(store.folder, 2 * sum(map(len, parts)) * collection.format.row_bytes)
+            settings = collection.format, gallery.pattern_bits, gallery.tree
+            block = blocks.write(store.folder, store.next_number(), parts, *settings)
+            undo.callback((store.folder / block.file_name).unlink)
+        disk.failpoint("compaction.before_swap")
+        undo.pop_all()
+    return [block]
+
+
 def rewrite(
     store: Store, writer: Writer, gallery: Gallery, collection: Collection, old: Sequence[Segment]
 ) -> None:
     """Replace segments that take no more rows by one block of those that are live."""
-    parts = [segment.rows.take(segment.live_rows()) for segment in old if segment.live_count]
-    new = []
-    if parts:
-        with disk.clear_errors(store.folder):
-            number = store.next_number()
-            new = [
-                blocks.write(
-                    store.folder, number, parts, collection.format, gallery.pattern_bits, gallery.tree
-                )
-            ]
+    try:
+        new = _copy(store, gallery, collection, old)
+    except DamageError as error:
+        writer.between_commits(partial(store.mark_damaged, gallery, str(error)))
+        raise DamageError(f"gallery {gallery.name!r} is damaged: {error}") from None
 
     def swap(draft: Draft) -> None:
         draft.new_files += [block.file_name for block in new]
@@ -83,5 +98,4 @@ def rewrite(
         place = now[old[0].number][0]
         draft.put(current.with_collection(place, current.collections[place].with_segments(old, settled)))
 
-    disk.failpoint("compaction.before_swap")
     writer.write(swap)

@@ -8,15 +8,14 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
 
-from veildex.errors import DamageError, DeadlineError, VeildexError
+from veildex.errors import DamageError, DeadlineError, StorageError, VeildexError
 from veildex_server.engine import compaction
 from veildex_server.engine.writer import Writer
-from veildex_server.storage import check, keys, manifest
-from veildex_server.storage.draft import Draft
-from veildex_server.storage.state import Gallery
+from veildex_server.storage import check, disk, keys, manifest
+from veildex_server.storage.state import State
 from veildex_server.storage.store import Store
 
 _log = logging.getLogger(__name__)
@@ -38,6 +37,8 @@ class Maintenance:
         self._erasure_deadline_s, self._scrub_interval_s = erasure_deadline_s, scrub_interval_s
         self._turn = threading.RLock()
         self._stopping = threading.Event()
+        self._scrubbed = self._sampled = time.monotonic()
+        self._sampled_sizes: dict[int, int] = {}
         self._thread = threading.Thread(target=self._run, name="maintenance", daemon=True)
         self._thread.start()
 
@@ -46,39 +47,44 @@ class Maintenance:
         self._stopping.set()
         self._wake.set()
         self._thread.join()
-        if self._store.state.unerased_since is not None:
-            self.erase()
+        try:
+            if self._store.state.unerased_since is not None:
+                self.erase()
+        except StorageError as error:
+            raise type(error)(
+                f"the data folder is closed, but deleted templates are still to be erased from it: {error}"
+            ) from None
 
     def _run(self) -> None:
-        scrubbed = sampled = time.monotonic()
-        tail_sizes: dict[int, int] = {}
+        # A job that fails waits its own time, and holds up no other.
+        not_before = dict.fromkeys(
+            (self._erase_if_due, self._scrub_if_due, self._close_idle_tails, self._compact_once), 0.0
+        )
         while not self._stopping.is_set():
             self._wake.clear()
-            try:
-                owed_since = self._store.state.unerased_since
-                # Half the deadline is left for the work itself.
-                if owed_since is not None and time.time() - owed_since >= self._erasure_deadline_s / 2:
-                    self.erase()
-                elif time.monotonic() - scrubbed > self._scrub_interval_s:
-                    scrubbed = time.monotonic()
-                    self.check(invariants=False)
-                    self.erase()  # which also drops expired request ids
-                if time.monotonic() - sampled > _IDLE_TAIL_S:
-                    sampled, tail_sizes = time.monotonic(), self._close_idle_tails(tail_sizes)
-            except Exception as error:
-                self._pause_after(error)
-            try:
-                if not self._compact_once():
-                    self._wake.wait(min(_TICK_S, self._erasure_deadline_s / 4))
-            except Exception as error:
-                self._pause_after(error)
+            busy = False
+            for job in not_before:
+                try:
+                    busy = bool(time.monotonic() >= not_before[job] and job())
+                except Exception as error:
+                    not_before[job] = time.monotonic() + _RETRY_S
+                    # Only our own storage errors are known to name no subject.
+                    cause = error if isinstance(error, VeildexError) else type(error).__name__
+                    _log.error("background work failed: %s", str(cause))
+            if not busy and not self._stopping.is_set():
+                self._wake.wait(min(_TICK_S, self._erasure_deadline_s / 4))
 
-    def _pause_after(self, error: Exception) -> None:
-        # Only our own storage errors are known to name no subject.
-        _log.error(
-            "background work failed: %s", error if isinstance(error, VeildexError) else type(error).__name__
-        )
-        self._stopping.wait(_RETRY_S)
+    def _erase_if_due(self) -> None:
+        """Half the deadline is left for the work itself. A clock that was set back must not delay it."""
+        since = self._store.state.unerased_since
+        if since is not None and not 0 <= time.time() - since < self._erasure_deadline_s / 2:
+            self.erase()
+
+    def _scrub_if_due(self) -> None:
+        if time.monotonic() - self._scrubbed > self._scrub_interval_s:
+            self._scrubbed = time.monotonic()
+            self.check(invariants=False)
+            self.erase()  # which also drops expired request ids
 
     def _timed(self, job: str, action: Callable[[], None]) -> None:
         began, succeeded = time.monotonic(), False
@@ -94,11 +100,16 @@ class Maintenance:
             s.number: s.size_bytes for gallery in galleries for _, s in gallery.segments() if s.appendable
         }
 
-    def _close_idle_tails(self, before: dict[int, int]) -> dict[int, int]:
-        sizes = self._tail_sizes()
-        if idle := {n for n, size in sizes.items() if size == before.get(n) and size >= _IDLE_TAIL_BYTES_MIN}:
-            self._writer.write(partial(compaction.close_tails, numbers=idle))
-        return sizes
+    def _close_idle_tails(self) -> None:
+        if time.monotonic() - self._sampled > _IDLE_TAIL_S:
+            before, self._sampled_sizes, self._sampled = (
+                self._sampled_sizes,
+                self._tail_sizes(),
+                time.monotonic(),
+            )
+            sizes = self._sampled_sizes.items()
+            if idle := {n for n, size in sizes if size == before.get(n) and size >= _IDLE_TAIL_BYTES_MIN}:
+                self._writer.write(partial(compaction.close_tails, numbers=idle))
 
     def _compact_once(self) -> bool:
         with self._turn:
@@ -120,36 +131,38 @@ class Maintenance:
         with self._turn:
             self._timed("erasure", self._rewrite_dead)
 
-    def _with_dead(self) -> list[tuple[str, int]]:
-        galleries = self._store.state.galleries.items()
-        return [
-            (name, s.number) for name, gallery in galleries for _, s in gallery.segments() if s.dead_count
-        ]
+    def _with_dead(self) -> list[tuple[int, str, int]]:
+        """Live rows, gallery and number: those that need least room to rewrite come first."""
+        galleries = self._store.state.galleries.values()
+        return sorted(
+            (s.live_count, g.name, s.number) for g in galleries for _, s in g.segments() if s.dead_count
+        )
 
     def _rewrite_dead(self) -> None:
         store, began, owed = self._store, time.time(), self._with_dead()
-        self._writer.write(partial(compaction.close_tails, numbers={number for _, number in owed}))
-        for name, number in owed:
+        self._writer.write(partial(compaction.close_tails, numbers={number for *_, number in owed}))
+        for _, name, number in owed:
             gallery = store.state.galleries.get(name)  # Afresh, so that each old block is let go at once.
             for place, segment in gallery.segments() if gallery else ():
                 if gallery and segment.number == number:
-                    compaction.rewrite(store, self._writer, gallery, gallery.collections[place], [segment])
+                    with suppress(DamageError):  # The other galleries go on, and `finish` names this one.
+                        compaction.rewrite(
+                            store, self._writer, gallery, gallery.collections[place], [segment]
+                        )
 
         def finish() -> None:
             since = store.state.unerased_since
             damaged = [name for name, gallery in store.state.galleries.items() if gallery.damage]
             store.rewrite_catalog(since if damaged else began if self._with_dead() else None)
             if damaged and since is not None:
-                raise DamageError(
-                    f"all is erased but what the damaged gallery {damaged[0]!r} may hold; drop it"
-                )
+                raise DamageError(f"erasure cannot finish while gallery {damaged[0]!r} is damaged; drop it")
 
         self._writer.between_commits(finish)
 
     def purge(self) -> None:
         """Erase now, and wait until no search or backup still maps an erased file."""
         self.erase()
-        began, waiting = time.monotonic(), self._store.retired_maps.copy()
+        began, waiting = time.monotonic(), self._writer.between_commits(self._store.retired_maps.copy)
         while waiting:
             if time.monotonic() - began > _READERS_WAIT_S:
                 raise DeadlineError(
@@ -162,9 +175,14 @@ class Maintenance:
 
     def check(self, *, invariants: bool = True) -> list[str]:
         """Read everything from the disk again. A gallery that fails a checksum is refused from then on."""
-        store, problems = self._store, []
-        with self._turn:
-            state, stored = self._writer.between_commits(lambda: (store.state, store.manifest()))
+        store = self._store
+        with self._turn, disk.clear_errors(store.folder):
+            try:
+                problems, state, stored = self._writer.between_commits(
+                    lambda: (store.check_catalog(), store.state, store.manifest())
+                )
+            except DamageError as error:
+                problems, state, stored = [str(error)], State(), {}
             for name, gallery in state.galleries.items():
                 loaded = (
                     gallery
@@ -172,7 +190,7 @@ class Maintenance:
                     else manifest.load_gallery(store.folder, keys.gallery(name), stored)
                 )
                 if loaded.damage:
-                    self._writer.write(partial(_mark_damaged, gallery=gallery, damage=loaded.damage))
+                    self._writer.between_commits(partial(store.mark_damaged, gallery, loaded.damage))
                     found = [
                         each.damage for each in [store.state.galleries.get(name)] if each and each.damage
                     ]
@@ -182,10 +200,3 @@ class Maintenance:
         for problem in problems:
             _log.error("%s", problem)
         return problems
-
-
-def _mark_damaged(draft: Draft, gallery: Gallery, damage: str) -> None:
-    """Unless the gallery's files went missing because it, or one of its formats, was dropped."""
-    current = draft.state.galleries.get(gallery.name)
-    if current and {s.number for _, s in gallery.segments()} <= {s.number for _, s in current.segments()}:
-        draft.put(replace(current, collections=(), subjects=0, damage=damage))

@@ -58,6 +58,7 @@ class Staging:
         if self._word_bytes > _MEMORY_BYTES_MAX:
             with disk.clear_errors(self._folder):
                 self._file = self._file or tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
+                disk.failpoint("staging.before_write")
                 for held in self._words:
                     rest = held.data.cast("B")
                     while rest:
@@ -71,7 +72,8 @@ class Staging:
     def rows(self) -> Rows:
         """With ranked subjects, and as yet no enrolment ids."""
         if self._file:
-            mapping = mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ)
+            with disk.clear_errors(self._folder):
+                mapping = mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ)
             words = np.frombuffer(mapping, np.uint64).reshape(-1, self._width)
         else:
             words = np.concatenate(self._words)

@@ -123,8 +123,8 @@ class Writer:
         return job is not None
 
     def _add(self, job: _Job, group: list[tuple[_Job, Draft, Ints]]) -> None:
-        draft = self._store.draft(group[-1][1].state if group else self._store.state)
         try:
+            draft = self._store.draft(group[-1][1].state if group else self._store.state)
             with disk.clear_errors(self._store.folder):
                 try:
                     group.append((job, draft, self._apply(job, draft, [each[1] for each in group])))
@@ -132,9 +132,13 @@ class Writer:
                     self._store.discard([draft])
                     raise
         except Exception as error:
+            expected = group[-1][1].state if group else self._store.state
             self._commit(group)  # A refusal may rest on these writes, so they must be real before it is told.
             group.clear()
-            job.outcome.set_exception(error)
+            if self._store.state is expected:
+                job.outcome.set_exception(error)
+            else:
+                self._add(job, group)
 
     def _apply(self, job: _Job, draft: Draft, earlier: list[Draft]) -> Ints:
         key = fingerprint = b""

@@ -5,20 +5,20 @@ gallery has trees, their leaf lists. Its bins and tree nodes are kept in the cat
 """
 
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from veildex.errors import DamageError
 from veildex.templates import TemplateFormat
 from veildex_server.kernels import forest, planes
 from veildex_server.kernels.jit import Codes, Words
 from veildex_server.kernels.patterns import most_frequent
 from veildex_server.kernels.texts import order_by
 from veildex_server.storage import bundle, disk
+from veildex_server.storage.damage import require
 from veildex_server.storage.rows import COLUMNS, Rows
 from veildex_server.storage.segment import Block, Segment, Tree, file_name
 from veildex_server.storage.texts import Texts
@@ -30,6 +30,8 @@ _TREES_MAX = 32
 _TREES_AT_ONCE = 4  # Each takes four bytes a row while it is planted.
 _LEAF_ROWS = 16
 _MAPPED_BYTES_MIN = 1 << 18  # A map holds a file descriptor, which a small block does not deserve.
+# The rest is copied into memory, so that rot under the map can neither rename a row nor misdirect a kernel.
+_MAPPED_SECTIONS = ("templates", "planes", "leaves")
 _PIECE_BYTES = 1 << 22
 
 Pieces = Callable[[int], Iterator[Words]]  # the block's templates in order, so many rows at a time
@@ -113,6 +115,23 @@ def write(
         return read(folder, number, format, bins, np.array(nodes, np.uint32))
 
 
+def _divides(starts: Codes, count: int) -> bool:
+    """Whether the last axis cuts so many rows into ranges."""
+    rising = starts[..., 1:] >= starts[..., :-1]
+    return bool(
+        rising.size and rising.all() and not starts[..., 0].any() and np.all(starts[..., -1] == count)
+    )
+
+
+def _tree(arrays: Mapping[str, NDArray[Any]], nodes: Codes, format: TemplateFormat, count: int) -> Tree:
+    symbols = arrays["tree_symbols"].reshape(len(nodes), -1)
+    require(
+        symbols.max() < format.symbols and nodes.shape[1] == (1 << symbols[0].size * format.symbol_bits) + 1
+    )
+    require(_divides(nodes, count))
+    return Tree(symbols, nodes, arrays["leaves"].reshape(len(nodes), count))
+
+
 def read(folder: Path, number: int, format: TemplateFormat, bins: Codes, nodes: Codes) -> Segment:
     """Verify a block and view it. `bins` is its patterns, then where each starts, then the row count."""
     path = folder / file_name(number, is_block=True)
@@ -120,16 +139,19 @@ def read(folder: Path, number: int, format: TemplateFormat, bins: Codes, nodes: 
         large = path.stat().st_size >= _MAPPED_BYTES_MIN
         mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if large else None
         stored = bundle.read(memoryview(file.read() if mapping is None else mapping))
-    if stored.facts["format_id"] != format.id or stored.facts["rows"] != bins[-1]:
-        raise DamageError("is not the block that the catalog describes")
-    arrays, tree = stored.sections, None
-    rows = Rows.from_sections(arrays, format.bits, ranked=True)
-    if "leaves" in arrays:
-        if not nodes.size:
-            raise DamageError("has no tree nodes in the catalog")
-        trees = len(arrays["leaves"]) // len(rows)
-        tree = Tree(
-            *(array.reshape(trees, -1) for array in (arrays["tree_symbols"], nodes, arrays["leaves"]))
-        )
-    block = Block(stored.checksum, arrays["planes"], bins[len(bins) // 2 :], tree, mapping)
-    return Segment(number, stored.size, rows, arrays["by_subject"], bins[: len(bins) // 2], block)
+    arrays = {
+        name: array if mapping is None or name in _MAPPED_SECTIONS else array.copy()
+        for name, array in stored.sections.items()
+    }
+    rows, by_subject = Rows.from_sections(arrays, format.bits, ranked=True), arrays["by_subject"]
+    count, patterns, bin_starts = len(rows), bins[: len(bins) // 2], bins[len(bins) // 2 :]
+    require(
+        stored.facts["format_id"] == format.id and len(bins) % 2 and _divides(bin_starts, count),
+        "is not the block that the catalog describes",
+    )
+    stripe_rows, plane_count, plane_bytes = planes.stripe_shape(count, format.bits)
+    require(arrays["planes"].nbytes == -(-count // stripe_rows) * plane_count * plane_bytes)
+    require(len(by_subject) == count and by_subject.max() < count)
+    tree = _tree(arrays, nodes, format, count) if len(nodes) else None
+    block = Block(stored.checksum, arrays["planes"], bin_starts, tree, mapping)
+    return Segment(number, stored.size, rows, by_subject, patterns, block)

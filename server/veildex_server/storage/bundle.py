@@ -8,6 +8,7 @@ table     JSON: {"facts": ..., "sections": {name: [offset, bytes]}}
 
 import io
 import json
+import mmap
 import struct
 from collections.abc import Iterable, Mapping
 from typing import IO, Any, NamedTuple
@@ -16,11 +17,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from veildex.errors import DamageError
+from veildex_server.storage.damage import require
 
 HEADER = struct.Struct("<8sQQQ32s")
 _MAGIC, _SPARE = b"veildex1", bytes(32)
 _ALIGNMENT = 64
+_RESIDENT_BYTES_MAX = 1 << 25
 # By the last part of a section's name.
 _TYPES = {
     **dict.fromkeys(("templates", "planes"), "<u8"),
@@ -66,27 +68,29 @@ def pack(facts: Any, sections: Mapping[str, Section]) -> bytes:
 
 def read_header(data: bytes | memoryview) -> tuple[int, int, int]:
     """The size, the table's offset and the checksum."""
-    if len(data) < HEADER.size:
-        raise DamageError("is cut short")
+    require(len(data) >= HEADER.size, "is cut short")
     magic, size, table_at, checksum, spare = HEADER.unpack_from(data)
-    if magic != _MAGIC or spare != _SPARE or not HEADER.size <= table_at < size:
-        raise DamageError("has a damaged header")
+    require(magic == _MAGIC and spare == _SPARE and HEADER.size <= table_at < size, "has a damaged header")
     return size, table_at, checksum
 
 
+def _checksum(data: memoryview) -> int:
+    """Lets go of a large map's pages on the way. They stay cached, but no longer count against us."""
+    digest = xxhash.xxh3_64()
+    for at in range(0, len(data), _RESIDENT_BYTES_MAX):
+        if at and isinstance(data.obj, mmap.mmap):
+            data.obj.madvise(mmap.MADV_DONTNEED)
+        digest.update(data[at : at + _RESIDENT_BYTES_MAX])
+    return digest.intdigest()
+
+
 def read(data: memoryview) -> Bundle:
-    """Verify the bundle that `data` starts with, and view its arrays. Errors lack a subject: the file."""
+    """Verify the bundle that `data` starts with, and view its arrays. Call it under `damage.naming`."""
     size, table_at, checksum = read_header(data)
-    if size > len(data):
-        raise DamageError("is cut short")
-    if xxhash.xxh3_64_intdigest(data[HEADER.size : size]) != checksum:
-        raise DamageError("fails its checksum")
-    try:
-        table = json.loads(bytes(data[table_at:size]))
-        sections = {
-            name: np.frombuffer(data[start : start + length], _TYPES[name.rpartition(".")[2]])
-            for name, (start, length) in table["sections"].items()
-        }
-        return Bundle(table["facts"], sections, size, checksum)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise DamageError("has a damaged table") from None
+    require(size <= len(data), "is cut short")
+    require(_checksum(data[HEADER.size : size]) == checksum, "fails its checksum")
+    table, sections = json.loads(bytes(data[table_at:size])), {}
+    for name, (start, length) in table["sections"].items():
+        require(HEADER.size <= start <= start + length <= table_at and start % _ALIGNMENT == 0)
+        sections[name] = np.frombuffer(data[start : start + length], _TYPES[name.rpartition(".")[2]])
+    return Bundle(table["facts"], sections, size, checksum)

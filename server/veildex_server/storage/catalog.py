@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import lmdb
+import lmdb.verify
 import xxhash
 
 from veildex.errors import DamageError
 from veildex_server.storage import disk
+from veildex_server.storage.damage import require
 
 FILE_NAME = "catalog.lmdb"
 FRESH_NAME = "catalog.fresh"
@@ -28,6 +30,10 @@ def _checksum(key: bytes, value: bytes) -> bytes:
     return xxhash.xxh3_64_digest(value, seed=xxhash.xxh3_64_intdigest(key))
 
 
+def sealed(key: bytes, value: bytes) -> bytes:
+    return _checksum(key, value) + value
+
+
 def verified(key: bytes, stored: bytes | None) -> bytes:
     """A value as it was written."""
     if stored is None:
@@ -37,25 +43,31 @@ def verified(key: bytes, stored: bytes | None) -> bytes:
     return stored[_CHECKSUM_BYTES:]
 
 
+def verify_pages(folder: Path) -> None:
+    """LMDB trusts its own pages, and a bad one can crash it. This reads them without LMDB."""
+    try:
+        problems = lmdb.verify.verify(folder / FILE_NAME, subdir=False)  # type: ignore[no-untyped-call]
+    except lmdb.verify.VerifyError:
+        problems = True
+    require(not problems, "has a damaged page, or is cut short")
+
+
 class Catalog:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        verify_pages(folder)
         self._lmdb = _open(folder / FILE_NAME)
-        used_bytes = (self._lmdb.info()["last_pgno"] + 1) * self._lmdb.stat()["psize"]
-        if (folder / FILE_NAME).stat().st_size < used_bytes:  # Reading on would be a bus error.
-            self.close()
-            raise DamageError(f"{FILE_NAME} is cut short")
 
     @staticmethod
     def create(folder: Path, values: Mapping[bytes, bytes]) -> None:
-        """Put a first catalog in place, whole or not at all."""
+        """Put a first catalog in place, whole or not at all. The folder is still to be synced."""
         _install(folder, iter(()), values)
 
     def close(self) -> None:
         self._lmdb.close()
 
     def reopen(self) -> None:
-        """Forget a failed commit, after which LMDB may refuse all work."""
+        """Take up a new file, or forget a failed commit, after which LMDB may refuse all work."""
         self.close()
         self._lmdb = _open(self._folder / FILE_NAME)
 
@@ -80,14 +92,11 @@ class Catalog:
                 if value is None:
                     transaction.delete(key)
                 else:
-                    transaction.put(key, _checksum(key, value) + value)
+                    transaction.put(key, sealed(key, value))
 
     def rewrite(self, keep: Callable[[bytes, bytes], bool], changes: Mapping[bytes, bytes]) -> None:
-        """Start a new file. Nothing else removes what LMDB's free pages still hold."""
-        try:
-            _install(self._folder, (item for item in self.scan(b"") if keep(*item)), changes)
-        finally:
-            self.reopen()
+        """Put a new file in place, for `reopen`. Nothing else removes what LMDB's free pages still hold."""
+        _install(self._folder, (item for item in self.scan(b"") if keep(*item)), changes)
 
 
 def _install(folder: Path, stored: Iterator[tuple[bytes, bytes]], values: Mapping[bytes, bytes]) -> None:
@@ -95,13 +104,13 @@ def _install(folder: Path, stored: Iterator[tuple[bytes, bytes]], values: Mappin
     path.unlink(missing_ok=True)
     try:
         with _open(path) as fresh, fresh.begin(write=True) as transaction:
+            disk.failpoint("catalog.before_fill")
             for key, value in stored:
                 transaction.put(key, value)
             for key, value in values.items():
-                transaction.put(key, _checksum(key, value) + value)
+                transaction.put(key, sealed(key, value))
         disk.failpoint("catalog.before_rename")
         os.replace(path, folder / FILE_NAME)
-    finally:
+    except BaseException:
         path.unlink(missing_ok=True)
-    disk.failpoint("catalog.before_folder_sync")
-    disk.sync(folder)
+        raise

@@ -1,5 +1,6 @@
 """The invariants of a gallery whose files have passed their checksums. No message names a subject."""
 
+import json
 from collections.abc import Iterator
 
 import numpy as np
@@ -42,23 +43,35 @@ def _block_problems(segment: Segment, format: TemplateFormat, pattern_bits: int)
             yield "has a tree that does not match its rows"
 
 
+def _are_attributes(text: str) -> bool:
+    try:
+        return all(isinstance(value, str) for value in json.loads(text or "{}").values())
+    except (ValueError, AttributeError, RecursionError):
+        return False
+
+
 def problems(gallery: Gallery, next_enrolment: int) -> Iterator[str]:
-    segments = [segment for _, segment in gallery.segments()]
     for place, segment in gallery.segments():
-        if not segment.rows.is_well_formed():
-            yield f"{segment.file_name} has malformed text"
-            return
         if segment.block:
             found = _block_problems(segment, gallery.collections[place].format, gallery.pattern_bits)
             yield from (f"{segment.file_name} {problem}" for problem in found)
+    yield from row_problems(gallery, next_enrolment)
+
+
+def row_problems(gallery: Gallery, next_enrolment: int) -> Iterator[str]:
+    """Those that are not of an index."""
+    segments = [segment for _, segment in gallery.segments()]
+    for segment in segments:
+        if not all(map(_are_attributes, segment.rows.attributes.data.tobytes().decode().split("\0"))):
+            yield f"{segment.file_name} has malformed attributes"
     subjects = distinct_subjects(segments)
     if subjects.entries != gallery.subjects:
-        yield f"the catalog counts {gallery.subjects} subjects, and the files hold {subjects.entries}"
+        yield f"its record counts {gallery.subjects} subjects, and its rows hold {subjects.entries}"
     if not len(subjects):
         return
     live = [segment.rows.take(segment.live_rows()) for segment in segments]
     enrolments = np.sort(np.concatenate([rows.enrolments for rows in live]))
-    if enrolments[-1] >= next_enrolment or not np.diff(enrolments).all():
+    if enrolments[0] < 1 or enrolments[-1] >= next_enrolment or not np.diff(enrolments).all():
         yield "an enrolment id is used twice, or could be"
     for name in DETAILS:
         codes = Texts.concatenate([getattr(rows, name) for rows in live]).canonical().codes

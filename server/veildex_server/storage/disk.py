@@ -1,10 +1,10 @@
 """The steps that make writes durable, with a named failpoint between each two."""
 
-import errno
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from errno import EDQUOT, ENOSPC
 from pathlib import Path
 from typing import IO
 
@@ -13,6 +13,7 @@ import lmdb
 from veildex.errors import DiskFullError, StorageError
 
 _FULL_BELOW_BYTES = 1 << 20
+_FULL = "the data folder's disk is full; free some room and try again"
 
 # Tests replace this to fail, or die, at a named moment.
 failpoint: Callable[[str], None] = lambda name: None  # noqa: E731
@@ -27,6 +28,19 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def sync_parents(folder: Path) -> None:
+    """Make durable the entries that lead to a folder, wherever we could have made them."""
+    for parent in folder.resolve().parents:
+        if parent.stat().st_dev == folder.stat().st_dev and os.access(parent, os.R_OK | os.W_OK):
+            sync(parent)
+
+
+def require_room(folder: Path, size_bytes: int) -> None:
+    """Refuse a file that would fill the disk before it failed, and so fail the deletes beside it."""
+    if shutil.disk_usage(folder).free < size_bytes:
+        raise DiskFullError(_FULL)
+
+
 def private(path: str, flags: int) -> int:
     """An `opener` that creates files for their owner alone."""
     return os.open(path, flags | os.O_CREAT, 0o600)
@@ -37,6 +51,7 @@ def new_file(path: Path) -> Iterator[IO[bytes]]:
     """Create, fill and sync a file, or leave none. Its folder is still to be synced."""
     with open(path, "xb", opener=private) as file:
         try:
+            failpoint("file.before_write")
             yield file
             file.flush()
             failpoint("file.before_sync")
@@ -52,8 +67,8 @@ def clear_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, lmdb.Error) as error:
-        refused = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        refused = isinstance(error, lmdb.DiskError) or getattr(error, "errno", 0) in (ENOSPC, EDQUOT)
         if refused or (folder.is_dir() and shutil.disk_usage(folder).free < _FULL_BELOW_BYTES):
-            raise DiskFullError("the data folder's disk is full; free some room and try again") from error
+            raise DiskFullError(_FULL) from error
         cause = error.strerror if isinstance(error, OSError) else type(error).__name__
         raise StorageError(f"the data folder's disk failed: {cause}") from error

@@ -4,7 +4,7 @@ Integers are big-endian, so a segment's keys are one range. Every value starts w
 key and the rest of the value. Nothing personal belongs here: LMDB cannot erase.
 
     key                              value
-    "m"                              JSON: format version, commit count, gallery count, next enrolment id
+    "m"                              JSON: format version, commit number, gallery count, next enrolment id
     "g" name                         JSON: a gallery's settings, live formats and segments
     "s" number u64, "b"              a block's bins: its patterns, the first row of each, its row count (u32)
     "s" number u64, "d", page u32    4,096 bytes of the bitmap of a segment's dead rows

@@ -2,17 +2,18 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from veildex import limits
 from veildex.errors import DamageError, FolderError
 from veildex.templates import TemplateFormat
 from veildex_server.storage import blocks, keys, tails
 from veildex_server.storage.catalog import verified
+from veildex_server.storage.damage import naming, require
 from veildex_server.storage.segment import Segment, bitmap, file_name
 from veildex_server.storage.state import Calibration, Collection, Gallery, State
 
@@ -22,10 +23,10 @@ _DEAD_PAGE_BYTES = 4096
 Stored = Mapping[bytes, bytes]  # the catalog's values, not yet verified
 
 
-def meta(state: State, commits: int) -> bytes:
+def meta(state: State, commit: int) -> bytes:
     values = {
         "version": FORMAT_VERSION,
-        "commits": commits,
+        "commit": commit,
         "galleries": len(state.galleries),
         "next_enrolment": state.next_enrolment,
         "unerased_since": state.unerased_since,
@@ -34,14 +35,21 @@ def meta(state: State, commits: int) -> bytes:
 
 
 def read_meta(stored: bytes | None) -> Any:
-    with _naming("the first record"):
+    with naming("has a first record that"):
         values = json.loads(verified(keys.META, stored))
-    require_known_version(values["version"], "the data folder")
+        require_known_version(values["version"], "the data folder")
+        for name in ("commit", "galleries", "next_enrolment"):
+            whole(values[name])
+        require(isinstance(values["unerased_since"], float | None))
     return values
 
 
+def whole(value: object, low: int = 0, high: int = 1 << 62) -> int:
+    return limits.within("a stored number", value, low, high)
+
+
 def require_known_version(version: int, what: str) -> None:
-    if version > FORMAT_VERSION:
+    if whole(version, 1) > FORMAT_VERSION:
         raise FolderError(
             f"{what} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade veildex"
         )
@@ -58,16 +66,21 @@ def describe(gallery: Gallery) -> dict[str, Any]:
     }
 
 
+def _collection(values: Mapping[str, Any]) -> Collection:
+    format, threshold = TemplateFormat.from_dict(values["format"]), values["threshold"]
+    require(all(isinstance(value, int) for value in (format.per_subject, *format.parameters.values())))
+    calibration = None
+    if values["calibration"] is not None:
+        fpir, capacities = values["calibration"]
+        calibration = Calibration(float(fpir), [whole(each) for each in capacities])
+    return Collection(format, None if threshold is None else whole(threshold, 0, format.symbols), calibration)
+
+
 def from_description(values: Mapping[str, Any]) -> Gallery:
-    collections = tuple(
-        Collection(
-            TemplateFormat.from_dict(each["format"]),
-            each["threshold"],
-            each["calibration"] and Calibration(*each["calibration"]),
-        )
-        for each in values["collections"]
-    )
-    return Gallery(values["name"], values["pattern_bits"], values["tree"], collections, values["subjects"])
+    collections = tuple(map(_collection, values["collections"]))
+    require(values["name"].isprintable() and len(collections) in (1, 2))
+    pattern_bits = whole(values["pattern_bits"], 1, limits.PATTERN_BITS_MAX)
+    return Gallery(values["name"], pattern_bits, bool(values["tree"]), collections, whole(values["subjects"]))
 
 
 def _entry(place: int, segment: Segment) -> dict[str, Any]:
@@ -115,51 +128,48 @@ def changes(old: State, new: State) -> tuple[dict[bytes, bytes | None], list[Seg
     return values, retired
 
 
-@contextmanager
-def _naming(what: str) -> Iterator[None]:
-    try:
-        yield
-    except DamageError as error:
-        raise DamageError(f"{what} {error}") from None
-    except FileNotFoundError:
-        raise DamageError(f"{what} is missing") from None
-
-
-def _load_segment(folder: Path, entry: Mapping[str, Any], gallery: Gallery, stored: Stored) -> Segment:
-    number, format = entry["number"], gallery.collections[entry["collection"]].format
-    name = file_name(number, is_block="checksum" in entry)
+def _load_segment(
+    folder: Path, entry: Mapping[str, Any], format: TemplateFormat, pattern_bits: int, stored: Stored
+) -> Segment:
+    number = entry["number"]
 
     def array(key: bytes, dtype: Any) -> Any:
-        with _naming("has a record that"):
+        with naming("has a record that"):
             return np.frombuffer(verified(key, stored.get(key)), dtype)
 
-    with _naming(name):
-        if "checksum" in entry:
-            nodes = np.array([array(keys.nodes(number, tree), "<u4") for tree in range(entry["trees"])])
-            segment = blocks.read(folder, number, format, array(keys.bins(number), "<u4"), nodes)
-        else:
-            segment = tails.read(folder, number, entry["bytes"], format, gallery.pattern_bits)
-        dead = bitmap(len(segment.rows))
-        for page, start in enumerate(range(0, len(dead), _DEAD_PAGE_BYTES)):
-            if keys.dead(number, page) in stored:
-                bits = array(keys.dead(number, page), np.uint8)[: len(dead) - start]
-                dead[start : start + len(bits)] = bits
-        if count := int(np.bitwise_count(dead).sum()):
-            segment = replace(segment, dead=dead, dead_count=count)
-        if _entry(entry["collection"], segment) != entry:
-            raise DamageError("does not agree with the catalog")
+    if "checksum" in entry:
+        nodes = np.array([array(keys.nodes(number, tree), "<u4") for tree in range(entry["trees"])])
+        segment = blocks.read(folder, number, format, array(keys.bins(number), "<u4"), nodes)
+        require(segment.patterns.max() < 1 << pattern_bits)
+    else:
+        segment = tails.read(folder, number, entry["bytes"], format, pattern_bits)
+    dead = bitmap(len(segment.rows))
+    for page, start in enumerate(range(0, len(dead), _DEAD_PAGE_BYTES)):
+        if keys.dead(number, page) in stored:
+            bits = array(keys.dead(number, page), np.uint8)[: len(dead) - start]
+            dead[start : start + len(bits)] = bits
+    if count := int(np.bitwise_count(dead).sum()):
+        segment = replace(segment, dead=dead, dead_count=count)
+        require(len(segment.live_rows()) == segment.live_count)
+    require(_entry(entry["collection"], segment) == entry, "does not agree with the catalog")
     return segment
 
 
 def load_gallery(folder: Path, key: bytes, stored: Stored) -> Gallery:
     """Verify and open a gallery's files. If any is damaged, the gallery comes back empty and says so."""
     try:
-        with _naming("its record"):
+        with naming("its record"):
             values = json.loads(verified(key, stored.get(key)))
-        gallery = from_description(values)
-        for entry in values["segments"]:
-            place, segment = entry["collection"], _load_segment(folder, entry, gallery, stored)
-            gallery = gallery.with_collection(place, gallery.collections[place].with_segments([], [segment]))
+            gallery = from_description(values)
+            require(keys.gallery(gallery.name) == key)
+            entries = {file_name(whole(e["number"]), is_block="checksum" in e): e for e in values["segments"]}
+            for entry in entries.values():
+                whole(entry["collection"], 0, len(gallery.collections) - 1)
+        for name, entry in entries.items():
+            collection = gallery.collections[entry["collection"]]
+            with naming(name):
+                segment = _load_segment(folder, entry, collection.format, gallery.pattern_bits, stored)
+            gallery = gallery.with_collection(entry["collection"], collection.with_segments([], [segment]))
     except DamageError as error:
         return Gallery(keys.gallery_name(key), 0, False, (), damage=str(error))
     return gallery

@@ -5,6 +5,7 @@
 
 import mmap
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from numpy.typing import NDArray
 from veildex_server.kernels import texts as kernels
 from veildex_server.kernels.jit import Bytes, Codes, Ints, Words
 from veildex_server.kernels.machine import VECTOR_BYTES, VECTOR_LANES
+from veildex_server.storage import bundle
+from veildex_server.storage.damage import naming, require
 from veildex_server.storage.rows import Rows
 from veildex_server.storage.texts import Texts
 
@@ -87,9 +90,11 @@ class Segment:
         return np.flatnonzero(np.unpackbits(~self.dead, count=len(self.rows), bitorder="little"))
 
     def live_pieces(self, count: int) -> Iterator[Rows]:
-        """The live rows, detached, up to `count` at a time."""
+        """The live rows, detached, up to `count` at a time. They are sound only if this ends unraised."""
         live = self.live_rows()
-        return (self.rows.take(live[at : at + count]).detached() for at in range(0, len(live), count))
+        with copying([self]):
+            for at in range(0, len(live), count):
+                yield self.rows.take(live[at : at + count]).detached()
 
     def in_groups(self, groups: Iterable[str], rows: NDArray[Any] | None = None) -> NDArray[np.bool_]:
         column = self.rows.groups if rows is None else self.rows.groups.take(rows)
@@ -118,6 +123,20 @@ class Segment:
         rows = self.by_subject[np.arange(len(owners)) + (ends - counts.cumsum())[owners]]
         live = self.is_live(rows)
         return rows[live], owners[live]
+
+
+@contextmanager
+def copying(segments: Iterable[Segment]) -> Iterator[None]:
+    """Raise if a mapped file has rotted by the end of a copy, which would give its rows a fresh checksum."""
+    maps = [(each, each.block.mapping) for each in segments if each.block and each.block.mapping is not None]
+    for segment, mapping in maps:
+        with naming(segment.file_name):
+            require(mapping.size() >= len(mapping), "is cut short")  # Reading on would be a bus error.
+    yield
+    for segment, mapping in maps:
+        with naming(segment.file_name):
+            found = bundle.read(memoryview(mapping)).checksum
+            require(segment.block and found == segment.block.checksum, "has been overwritten")
 
 
 def file_name(number: int, *, is_block: bool) -> str:

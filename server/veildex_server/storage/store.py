@@ -14,7 +14,7 @@ import re
 import struct
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,20 +22,21 @@ import lmdb
 
 from veildex.errors import DamageError, DiskFullError, FolderError, StorageError
 from veildex_server.storage import catalog, disk, keys, manifest, tails
+from veildex_server.storage.damage import naming, require
 from veildex_server.storage.draft import Draft
-from veildex_server.storage.state import State
+from veildex_server.storage.state import Gallery, State
 
-_SEGMENT_FILE = re.compile(r"(\d{10})\.(block|tail)")
+_SEGMENT_FILE = re.compile(r"(\d{10,})\.(block|tail)")
 _RESERVE_BYTES = 1 << 20  # given up when the disk is full, so that deleting still works
 _RECEIPT_LIFE_S = 24 * 3600
 _RECEIPT_TIME = struct.Struct("<d")
+_WITNESS = b"lock"  # LMDB falls back in silence on its last commit but one, so the lock file notes the last.
+_UNKNOWN = "the disk failed during a write, whose outcome is unknown; restart veildex"
 
 
 def _unexpired(key: bytes, stored: bytes) -> bytes | None:
-    try:
+    with naming("the record of this request id"):
         value = catalog.verified(key, stored)
-    except DamageError as error:
-        raise DamageError(f"the record of this request id {error}") from None
     expired = _RECEIPT_TIME.unpack_from(value)[0] < time.time() - _RECEIPT_LIFE_S
     return None if expired else value[_RECEIPT_TIME.size :]
 
@@ -50,8 +51,9 @@ class Store:
             self._resources = resources
             try:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                lock = self._resources.enter_context(open(folder / "lock", "r+b", opener=disk.private))
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+                resources.callback(os.close, self._lock)
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise FolderError(f"{folder} is open already; if a server has it, connect to that") from None
             except OSError as error:
@@ -69,34 +71,60 @@ class Store:
         if not path.exists() or not path.stat().st_size:
             if files:
                 raise FolderError(f"{self.folder} has templates but no {catalog.FILE_NAME}; restore a backup")
+            os.truncate(self._lock, 0)
+            disk.sync_parents(self.folder)
             catalog.Catalog.create(self.folder, {keys.META: manifest.meta(State(), 0)})
-            disk.sync(self.folder.resolve().parent)
         try:
-            self._catalog = catalog.Catalog(self.folder)
-            self._resources.callback(self._catalog.close)
-            meta = manifest.read_meta(self._catalog.get(keys.META))
-            stored = self.manifest()
-        except (lmdb.Error, DamageError) as error:
-            raise DamageError(f"{path} is damaged ({error}); restore a backup") from None
-        loaded = [
-            manifest.load_gallery(self.folder, key, stored)
-            for key in stored
-            if key.startswith(keys.GALLERIES)
-        ]
-        if len(loaded) != meta["galleries"]:
-            raise DamageError(f"{path} has lost the record of a gallery; restore a backup")
-        self.state = State(
-            {each.name: each for each in loaded}, meta["next_enrolment"], meta["unerased_since"]
-        )
-        self._commits: int = meta["commits"]
-        # Keys left by a damaged gallery must not be taken for a new segment's.
-        last = max(
-            [*files.values(), *(keys.segment_number(k) for k in stored if k.startswith(keys.SEGMENTS)), 0]
-        )
-        self.next_number = itertools.count(last + 1).__next__
+            with naming(str(path)):
+                self._catalog = catalog.Catalog(self.folder)
+                self._resources.callback(self._catalog.close)
+                meta, stored = manifest.read_meta(self._catalog.get(keys.META)), self.manifest()
+                names = [key for key in stored if key.startswith(keys.GALLERIES)]
+                require(len(names) == meta["galleries"], "has lost the record of a gallery")
+                require(meta["commit"] >= self._witnessed(), "is older than the last write")
+        except (lmdb.CorruptedError, lmdb.InvalidError, lmdb.IncompatibleError, lmdb.BadTxnError):
+            raise DamageError(f"{path} has a damaged page; restore a backup") from None
+        except DamageError as error:
+            raise DamageError(f"{error}; restore a backup") from None
+        loaded = {keys.gallery_name(key): manifest.load_gallery(self.folder, key, stored) for key in names}
+        self.state = State(loaded, meta["next_enrolment"], meta["unerased_since"])
+        # Commits and segments share one count, so that the number of a file that is lost is never reused.
+        self._last_commit: int = meta["commit"]
+        self.next_number = itertools.count(max([self._last_commit, *files.values()]) + 1).__next__
+        disk.failpoint("open.before_sync")
+        disk.sync(path)  # The last process may have died short of these syncs, and we build on what we see.
+        disk.sync(self.folder)
         self._sweep()
         self._trim_tails()
         (self.folder / catalog.FRESH_NAME).unlink(missing_ok=True)
+
+    def _witnessed(self) -> int:
+        with contextlib.suppress(DamageError):  # It is never synced, so it may be old or torn.
+            return int.from_bytes(catalog.verified(_WITNESS, os.pread(self._lock, 16, 0)))
+        return 0
+
+    def check_catalog(self) -> list[str]:
+        """Problems outside any gallery's records. A damaged page stops all writes, which could spread it."""
+        try:
+            with naming(catalog.FILE_NAME):
+                catalog.verify_pages(self.folder)
+        except DamageError as error:
+            self._failure = f"{error}, so writes have stopped; take a backup now, and restore it"
+            raise DamageError(self._failure) from None
+        try:
+            with naming(f"{catalog.FILE_NAME} has a record of the folder, or of a request id, that"):
+                catalog.verified(keys.META, self._catalog.get(keys.META))
+                for key, stored in self._catalog.scan(keys.REQUESTS):
+                    catalog.verified(key, stored)
+        except DamageError as error:
+            return [f"{error}; purge to write it afresh"]
+        return []
+
+    def mark_damaged(self, gallery: Gallery, damage: str) -> None:
+        """Refuse a gallery until it is next opened, unless its files went because they were dropped."""
+        current = self.state.galleries.get(gallery.name)
+        if current and {s.number for _, s in gallery.segments()} <= {s.number for _, s in current.segments()}:
+            self.state = self.state.with_gallery(replace(current, collections=(), subjects=0, damage=damage))
 
     def manifest(self) -> dict[bytes, bytes]:
         """The catalog's records of galleries and segments, as stored."""
@@ -119,6 +147,7 @@ class Store:
         """Remove garbage, unless it may be all that is left of a damaged gallery."""
         if self._is_whole():
             for name in self._files().keys() - self._named_files():
+                disk.failpoint("sweep.before_unlink")
                 (self.folder / name).unlink()
 
     def _trim_tails(self) -> None:
@@ -127,10 +156,16 @@ class Store:
             for _, tail in gallery.segments():
                 path = self.folder / tail.file_name
                 if not tail.block and not gallery.damage and path.stat().st_size > tail.size_bytes:
+                    disk.failpoint("tail.before_trim")
                     os.truncate(path, tail.size_bytes)
                     disk.sync(path)
 
+    def require_writable(self) -> None:
+        if self._failure:
+            raise StorageError(self._failure)
+
     def draft(self, state: State) -> Draft:
+        self.require_writable()
         return Draft(state, self.folder, self.next_number)
 
     def discard(self, drafts: Sequence[Draft]) -> None:
@@ -147,39 +182,37 @@ class Store:
 
     def commit(self, drafts: Sequence[Draft]) -> None:
         """Make a run of drafts, each built on the one before, durable and visible; or change nothing."""
-        if self._failure:
-            raise StorageError(self._failure)
-        adds_rows = any(draft.adds_rows for draft in drafts)
-        try:
-            self._commit(drafts, adds_rows)
-        except DiskFullError:
-            if adds_rows or not self._release_reserve():
-                raise
-            self._commit(drafts, adds_rows)
+        self.require_writable()
+        if any(draft.adds_rows for draft in drafts):
+            with disk.clear_errors(self.folder):
+                self._hold_reserve()
+                self._commit(drafts)
+        else:
+            self._drawing_on_reserve(lambda: self._commit(drafts))
 
-    def _commit(self, drafts: Sequence[Draft], adds_rows: bool) -> None:
-        state, now = drafts[-1].state, _RECEIPT_TIME.pack(time.time())
+    def _commit(self, drafts: Sequence[Draft]) -> None:
+        state, now, number = drafts[-1].state, _RECEIPT_TIME.pack(time.time()), self.next_number()
         changes, retired = manifest.changes(self.state, state)
         changes |= {key: now + value for draft in drafts for key, value in draft.receipts.items()}
         changes |= {key: None for gone in retired for key, _ in self._catalog.scan(keys.segment(gone.number))}
-        if len(state.galleries) < len(self.state.galleries):  # By its key as stored, which may be damaged.
-            stored = self._catalog.scan(keys.GALLERIES)
-            changes |= {key: None for key, _ in stored if keys.gallery_name(key) not in state.galleries}
-        changes[keys.META] = manifest.meta(state, self._commits + 1)
-        with disk.clear_errors(self.folder):
-            try:
-                if adds_rows:
-                    self._hold_reserve()
-                self._write_rows(drafts)
-                disk.failpoint("commit.before_catalog")
-                self._catalog.commit(changes)
-            except (OSError, lmdb.Error):
-                self._roll_back()
-                raise
-        self._commits += 1
-        self.state = state
+        if not self._is_whole():  # A gallery that is dropped may have a damaged key.
+            stored = (key for key, _ in self._catalog.scan(keys.GALLERIES))
+            changes = {
+                key: None for key in stored if keys.gallery(keys.gallery_name(key)) in changes
+            } | changes
+        changes[keys.META] = manifest.meta(state, number)
+        try:
+            self._write_rows(drafts)
+            disk.failpoint("commit.before_catalog")
+            self._catalog.commit(changes)
+            disk.failpoint("commit.after_catalog")
+        except (OSError, lmdb.Error):
+            self._roll_back()
+            raise
+        self._last_commit, self.state = number, state
         with contextlib.suppress(OSError):  # The write stands. The next erasure tries these files again.
             self.retired_maps |= {s.block.mapping for s in retired if s.block and s.block.mapping is not None}
+            os.pwrite(self._lock, catalog.sealed(_WITNESS, number.to_bytes(8)), 0)
             disk.failpoint("commit.before_unlink")
             for segment in retired:
                 (self.folder / segment.file_name).unlink(missing_ok=True)
@@ -195,35 +228,45 @@ class Store:
             disk.failpoint("commit.before_folder_sync")
             disk.sync(self.folder)
 
+    @contextlib.contextmanager
+    def _uncertain(self) -> Iterator[None]:
+        """If this fails we cannot tell what the disk holds, so we write no more."""
+        try:
+            yield
+        except Exception:
+            self._failure = _UNKNOWN
+            raise StorageError(_UNKNOWN) from None
+
     def _roll_back(self) -> None:
         # Until the catalog is known not to have taken the commit, no file may go and no write follow.
-        self._failure = "the disk failed during a write, whose outcome is unknown; restart veildex"
-        self._catalog.reopen()
-        if manifest.read_meta(self._catalog.get(keys.META))["commits"] != self._commits:
-            raise StorageError(self._failure)
-        self._failure = ""
+        with self._uncertain():
+            self._catalog.reopen()
+            require(manifest.read_meta(self._catalog.get(keys.META))["commit"] == self._last_commit)
+            disk.sync(self.folder / catalog.FILE_NAME)  # LMDB undoes a failed commit without a sync.
         with contextlib.suppress(OSError):  # The next erasure trims them too.
             self._trim_tails()
 
     def _hold_reserve(self) -> None:
         if not self._has_reserve:
             with open(self.folder / "reserve", "wb", opener=disk.private) as file:
+                disk.failpoint("reserve.before_write")
                 file.write(bytes(_RESERVE_BYTES))
             self._has_reserve = True
 
-    def _release_reserve(self) -> bool:
-        path, self._has_reserve = self.folder / "reserve", False
-        held = path.exists()
-        path.unlink(missing_ok=True)
-        return held
+    def _drawing_on_reserve(self, write: Callable[[], None]) -> None:
+        with contextlib.suppress(DiskFullError), disk.clear_errors(self.folder):
+            return write()
+        with disk.clear_errors(self.folder):
+            self._has_reserve = False
+            (self.folder / "reserve").unlink(missing_ok=True)
+            write()
 
     def rewrite_catalog(self, unerased_since: float | None) -> None:
         """The last step of an erasure: leave no garbage, old tree node or expired request id.
 
         No block may be in the making meanwhile.
         """
-        if self._failure:
-            raise StorageError(self._failure)
+        self.require_writable()
         state = replace(self.state, unerased_since=unerased_since)
         numbers = {
             segment.number for gallery in state.galleries.values() for _, segment in gallery.segments()
@@ -240,6 +283,10 @@ class Store:
         with disk.clear_errors(self.folder):
             self._sweep()
             self._trim_tails()
+        meta = manifest.meta(state, self._last_commit)
+        self._drawing_on_reserve(lambda: self._catalog.rewrite(keep, {keys.META: meta}))
+        with self._uncertain():  # A commit to the new file would be lost if its name were.
+            self._catalog.reopen()
+            disk.failpoint("catalog.before_folder_sync")
             disk.sync(self.folder)
-            self._catalog.rewrite(keep, {keys.META: manifest.meta(state, self._commits)})
         self.state = state

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from veildex.errors import DamageError
 from veildex.templates import TemplateFormat
 from veildex_server.kernels.patterns import most_frequent
 from veildex_server.storage import bundle, disk
+from veildex_server.storage.damage import require
 from veildex_server.storage.rows import Rows
 from veildex_server.storage.segment import Segment, bitmap, file_name
 
@@ -34,12 +34,17 @@ def in_memory(number: int, size_bytes: int, rows: Rows, format: TemplateFormat, 
     return Segment(number, size_bytes, rows, rows.subjects.canonical().order(), patterns)
 
 
+def _facts(format: TemplateFormat, number: int, offset: int) -> dict[str, object]:
+    """A bundle says where it belongs, so that one in another's place is noticed."""
+    return {"format_id": format.id, "number": number, "offset": offset}
+
+
 def append(
     tail: Segment | None, number: int, rows: Rows, format: TemplateFormat, pattern_bits: int
 ) -> tuple[Segment, bytes]:
     """The tail with more rows, or a new one, and the bytes that its file must gain."""
     rows = replace(rows, subjects=rows.subjects.canonical()).detached()
-    record = bundle.pack({"format_id": format.id}, rows.sections())
+    record = bundle.pack(_facts(format, number, tail.size_bytes if tail else 0), rows.sections())
     record += bytes(-len(record) % PAGE_BYTES)
     grown = in_memory(number, len(record), rows, format, pattern_bits)
     if tail is not None:
@@ -63,6 +68,7 @@ def write(path: Path, offset: int, data: bytes) -> None:
     with open(path, "r+b", opener=disk.private) as file:
         end = offset + len(data)
         ahead = min(end, _PREALLOCATED_BYTES_MAX) if end > os.fstat(file.fileno()).st_size else 0
+        disk.failpoint("tail.before_write")
         file.seek(offset)
         file.write(data + bytes(ahead))
         file.flush()
@@ -73,12 +79,12 @@ def write(path: Path, offset: int, data: bytes) -> None:
 def read(folder: Path, number: int, size_bytes: int, format: TemplateFormat, pattern_bits: int) -> Segment:
     """Verify and load a tail. It takes no more rows: after a restart, writes start a new one."""
     with (folder / file_name(number, is_block=False)).open("rb") as file:
-        data = memoryview(file.read(size_bytes))
+        data = memoryview(file.read())
     parts, offset = [], 0
     while offset < size_bytes:
         record = bundle.read(data[offset:])
-        if record.facts["format_id"] != format.id:
-            raise DamageError("is not the tail that the catalog describes")
+        require(record.facts == _facts(format, number, offset), "is not the tail that the catalog describes")
         parts.append(Rows.from_sections(record.sections, format.bits))
         offset += record.size + -record.size % PAGE_BYTES
-    return in_memory(number, size_bytes, Rows.concatenate(parts), format, pattern_bits)
+    require(parts)
+    return in_memory(number, offset, Rows.concatenate(parts), format, pattern_bits)

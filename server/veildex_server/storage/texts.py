@@ -116,9 +116,11 @@ class Texts:
         return found.view(bool)[self.codes]
 
     def is_well_formed(self) -> bool:
+        """Of a column with rows. Raises ValueError if it is not UTF-8."""
         ends = np.flatnonzero(self.data == 0) + 1
         return bool(
             np.array_equal(self.offsets, np.concatenate(([0], ends)))
             and self.offsets[-1] == len(self.data)
-            and np.all(self.codes < self.entries)
+            and self.codes.max() < self.entries
+            and (self.data.max() < 0x80 or str(self.data.data, "utf-8"))
         )
