@@ -35,8 +35,6 @@ from veildex.errors import (
 from veildex.files import Batch, Layout
 
 _SAMPLE_SUBJECTS = 100
-_SAMPLE_SUBJECTS_MIN = 20
-_SAMPLE_COMPARISONS = 20_000_000  # Each sampled subject scans the gallery, so a large one gets fewer.
 _MATCHING_SHARE_MAX = 0.1
 
 
@@ -123,7 +121,9 @@ def enrol(
         outcome: dict[str, Any] = {"gallery": gallery.name, "rows": len(enrolments)}
         say(f"Enrolled {counted(len(enrolments), 'row')} in {gallery.name!r}.")
         if create:
-            outcome |= _review(gallery, [enrolments[row] for row in sample.rows.values()])
+            # Lets go of the other ids before searching brings the gallery into memory.
+            enrolments = [enrolments[row] for row in sample.rows.values()]
+            outcome |= _review(gallery, enrolments)
         if printer.as_json or printer.as_csv:
             printer.record(outcome)
 
@@ -199,7 +199,6 @@ class _Sample:
 def _review(gallery: Gallery, sample: Sequence[int]) -> dict[str, Any]:
     """Say how many of the sampled enrolments match another subject, which exposes a wrong threshold."""
     info, matching = gallery.info(), None
-    sample = sample[: max(_SAMPLE_SUBJECTS_MIN, _SAMPLE_COMPARISONS // max(info.templates, 1))]
     say(f"It holds {counted(info.templates, 'template')} of {counted(info.subjects, 'subject')}.")
     if info.threshold is None:
         say(f"It has no threshold, so `search` works and `identify` does not yet. {THRESHOLD_ADVICE}")
