@@ -121,9 +121,7 @@ def enrol(
         outcome: dict[str, Any] = {"gallery": gallery.name, "rows": len(enrolments)}
         say(f"Enrolled {counted(len(enrolments), 'row')} in {gallery.name!r}.")
         if create:
-            # Lets go of the other ids before searching brings the gallery into memory.
-            enrolments = [enrolments[row] for row in sample.rows.values()]
-            outcome |= _review(gallery, enrolments)
+            outcome |= _review(gallery, [enrolments[row] for row in sample.rows.values()])
         if printer.as_json or printer.as_csv:
             printer.record(outcome)
 
