@@ -3,6 +3,7 @@
 import click
 
 from veildex.cli import (
+    bench,
     dedupe,
     demo,
     enrol,
@@ -24,6 +25,7 @@ from veildex.cli import (
     cls=exits.Program,
     context_settings={"help_option_names": ["-h", "--help"]},
     commands=[
+        bench.bench,
         dedupe.dedupe,
         demo.demo,
         enrol.enrol,

@@ -1,0 +1,120 @@
+"""Each suite at a tiny size, through the command."""
+
+import json
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from support import missing, program
+from veildex.cli import veildex
+from veildex_server.bench import cases, commands, shapes, workload
+
+
+def bench(*words):
+    result = CliRunner().invoke(veildex, ["bench", "--json", "--seconds", "0", *map(str, words)])
+    assert result.exit_code == 0, (result.stderr, result.exception)
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def table(rows, title):
+    return {row["name"]: row for row in rows if row["table"].startswith(title)}
+
+
+def peers(*names):
+    for module in "faiss", "usearch", "psycopg":
+        find_spec(module) or missing(module)
+    return ["--postgres-bin", Path(program("pg_ctl")).parent, *(f"--peer={name}" for name in names)]
+
+
+def test_search_agrees_with_brute_force(random, tmp_path):
+    centres = random.standard_normal((300, 64))
+    owners = [*range(300), *range(150)]
+    embeddings = centres[owners] + 0.7 * random.standard_normal((450, 64))
+    subjects = [f"p{owner}" for owner in owners]
+    np.savez(tmp_path / "faces.npz", embeddings=embeddings, subjects=subjects)
+    every = peers("faiss-flat", "faiss-ivf", "faiss-hnsw", "usearch", "pgvector", "milvus")
+    rows = bench(tmp_path / "faces.npz", "--size", 2000, "--bits", 256, "--tree", "--out", tmp_path, *every)
+
+    work = workload.Workload(workload.fitted(embeddings, subjects, 0), 2000, "biohash", 256, 0, None)
+    stored = work.templates.bits
+    nearest = np.bitwise_count(work.strangers.bits[:, None] ^ stored).sum(axis=2).min(axis=1)
+    threshold = max(each for each in range(256) if np.mean(nearest <= each) <= 0.1)
+    findable = np.bitwise_count(work.mated.bits ^ stored[work.mate_rows]).sum(axis=1) <= threshold
+    assert 0.2 < findable.mean() < 0.95
+    notes = {name: row["value"] for name, row in table(rows, "Run").items()}
+    assert notes["2,000 templates"].startswith(
+        f"threshold {threshold}, at which {sum(nearest <= threshold)} "
+    )
+    assert f"finds {findable.sum()} of 150 mates" in notes["2,000 templates"]
+    assert notes["data"].startswith("real mates")
+    assert notes["milvus"].startswith("skipped: give --milvus-python")
+
+    single, batched = table(rows, "Identify, single"), table(rows, "Identify, batched")
+    exact = [single[name] for name in ("FAISS flat", "pgvector", "veildex exact", "veildex exact, stream")]
+    for row in [*exact, batched["FAISS flat"], batched["veildex exact, gRPC"]]:
+        assert (row["kept"], row["mates_found"]) == (1, pytest.approx(findable.mean())), row["name"]
+    for name in "veildex fast", "FAISS IVF, 32 lists":
+        assert single[name]["kept"] >= 0.99 and single[name]["mates_tried"] == 150
+    assert single["USearch"]["kept"] > 0.5 and single["FAISS HNSW, M 32"]["kept"] > 0.5
+    for suffix in "", ", threads 2":
+        flat, ours = single[f"FAISS flat{suffix}"], single[f"veildex exact{suffix}"]
+        assert ours["times_flat"] == pytest.approx(flat["median_ms"] / ours["median_ms"])
+    assert table(rows, "Recall against speed")["veildex tree"]["strategy"] == "tree"
+    assert (tmp_path / "recall.png").read_bytes().startswith(b"\x89PNG")
+    assert "## Identify, single, 2,000 templates" in (tmp_path / "results.md").read_text()
+
+
+def test_faiss_is_only_a_speed_reference_for_wide_symbols():
+    rows = bench("--size", 100, "--scheme", "iom-grp", "--bits", 128, *peers("faiss-flat", "faiss-ivf"))
+    notes, flat = table(rows, "Run"), table(rows, "Identify, single")["FAISS flat"]
+    assert "speed reference only" in notes["faiss-flat"]["value"]
+    assert notes["faiss-ivf"]["value"].startswith("skipped")
+    assert notes["data"]["value"] == "all synthetic"
+    assert "kept" not in flat and flat["median_ms"] > 0
+
+
+def test_write_reports_ratios_of_its_own_rates():
+    rows = bench("--suite", "write", "--size", 30_000, "--bits", 64, "--seconds", 0.01, *peers("pgvector"))
+    found = {(row["name"], row["unit"]): row["value"] for row in rows if "unit" in row}
+    embedded, copy = found["bulk enrolment, embedded", "a second"], found["pgvector COPY", "a second"]
+    assert found["bulk enrolment, embedded", "times pgvector"] == pytest.approx(embedded / copy)
+    renewal = found["renewal, begun to finished", "a second"]
+    assert found["renewal", "times the bulk rate"] == pytest.approx(renewal / embedded)
+    assert found["erasing one subject", "blocks rewritten of 3"] == 1
+    assert found["disk", "bytes a template"] > 2 * 8
+    assert any(re.search(r"in tens at [1-9]", name) for name, _ in found)
+    assert not table(rows, "Targets")  # They are set for a million templates.
+
+
+def test_sweep_runs_every_case_and_sorts_by_the_gap():
+    only = (
+        r"embedded|asyncio|^info; (gRPC|command)"  # gRPC has asyncio's cases, and commands are slow to start
+    )
+    rows = bench("--suite", "sweep", "--size", 100, "--only", only)
+    assert not table(rows, "Failed")
+    calls = [row for row in rows if row["table"] == "Calls"]
+    assert {row["shape"] for row in calls} == {"usual", *shapes.SHAPES}
+    remote = {case.name for case in cases.FIRST + cases.CALLS + cases.LIFE}
+    assert {row["name"] for row in calls if row["way"] == "asyncio"} == remote
+    assert [row["name"] for row in calls if row["way"] == "gRPC"] == ["info"]
+    gaps = [row["ms"] / row["floor_ms"] for row in calls]
+    assert gaps == sorted(gaps, reverse=True)
+    assert len([row for row in rows if row["table"] == "Commands"]) == 2
+
+
+def test_sweep_has_a_case_for_each_everyday_command():
+    def names(group, prefix=""):
+        for name, command in group.commands.items():
+            yield from names(command, f"{name} ") if hasattr(command, "commands") else [prefix + name]
+
+    swept = {case.name.partition(",")[0] for case in commands.ALONE + commands.REMOTE}
+    assert set(names(veildex)) - swept == {"bench", "dedupe", "demo", "evaluate", "serve"}
+
+
+def test_a_bad_pattern_is_refused():
+    result = CliRunner().invoke(veildex, ["bench", "--suite", "sweep", "--only", "("])
+    assert result.exit_code == 2 and "expected a regular expression" in result.stderr
