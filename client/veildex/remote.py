@@ -16,7 +16,7 @@ from veildex import errors, limits, wire
 from veildex.calls import Call
 
 TIMEOUT_S = 30.0
-KEEPALIVE_MS = 10_000  # A call to a dead server ends within twice this, deadline or not.
+KEEPALIVE_MS = 10_000  # A call to a dead server ends within about three times this, deadline or not.
 _TOKEN_BYTES_MAX = 1024
 # Each of these reads, or is harmless twice, or carries a request id. A change of tokens is none of them.
 _RETRIES = {
@@ -43,6 +43,7 @@ _OPTIONS = {
     "grpc.service_config": json.dumps(_RETRIES),
     "grpc.service_config_disable_resolution": 1,
     "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.min_reconnect_backoff_ms": KEEPALIVE_MS,  # Despite its name, the time allowed for connecting.
     "grpc.max_reconnect_backoff_ms": 2000,
     "grpc.keepalive_time_ms": KEEPALIVE_MS,
     "grpc.keepalive_timeout_ms": KEEPALIVE_MS,

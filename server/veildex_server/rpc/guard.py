@@ -231,7 +231,7 @@ class _Call:
             self._stage(len(data), until - time.monotonic())
         self.token.require_live()
         try:
-            request = method.request.FromString(data)
+            request: Any = method.request.FromString(data)
         except DecodeError:
             raise InvalidInputError(f"the message is not a valid {method.request.DESCRIPTOR.name}") from None
         self._messages += 1
@@ -311,7 +311,8 @@ class _Call:
             more = f',"probes":{self.probes}'
         if code == "OK" or not method.rule.writes:
             more += audit.enrolments_field(self._enrolments) if self._enrolments else self._details
-        guard.audit.record(self.token and self.token.name, self._peer, method.name, self.gallery, code, more)
+        name = self.token.name if self.token else None
+        guard.audit.record(name, self._peer, method.name, self.gallery, code, more)
         if method.rule.writes and code == "OK":
             guard.audit.flush()
         guard.metrics.observe_call(method.name, code, time.monotonic() - self._began)
