@@ -40,12 +40,14 @@ def normalise(rows: NDArray[np.floating], peaks: NDArray[np.floating], out: Rows
 def quantise(unit: Rows) -> Rows:
     """Whole-numbered rows, whose dot products with one another are exact in float32."""
     scaled = unit * np.float32(LENGTH)
-    return np.rint(scaled, out=scaled)
+    np.rint(scaled, out=scaled)
+    return scaled
 
 
 def permutations(words: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """Order each row's indices by the top 18 bits of its words, and then by index."""
-    return np.sort(words & ~_INDEX_MASK | np.arange(words.shape[-1], dtype=np.uint32)) & _INDEX_MASK
+    tagged: NDArray[np.uint32] = words & ~_INDEX_MASK | np.arange(words.shape[-1], dtype=np.uint32)
+    return np.sort(tagged) & _INDEX_MASK
 
 
 def normals(key: Key, label: int, rows: int, dimension: int) -> Rows:
@@ -97,9 +99,10 @@ def _walsh_hadamard(rows: NDArray[np.float64]) -> NDArray[np.float64]:
     size = rows.shape[1]
     inner = 1 << (size.bit_length() // 2)
     halfway = (rows.reshape(-1, inner) @ _hadamard(inner)).reshape(len(rows), -1, inner)
-    spread = (_hadamard(size // inner) @ halfway).reshape(rows.shape)
+    spread: NDArray[np.float64] = (_hadamard(size // inner) @ halfway).reshape(rows.shape)
     spread /= math.sqrt(size)
-    return np.rint(spread, out=spread)
+    np.rint(spread, out=spread)
+    return spread
 
 
 @cache

@@ -86,7 +86,7 @@ class Protector:
             raise InvalidInputError(f"expected one TemplateFormat, received {type(format).__name__}")
         if format.scheme == "external":
             raise InvalidInputError(
-                f"templates of {format.model!r} are made outside veildex; wrap them in Templates(bits, format)"
+                f"templates of {format.model!r} are made elsewhere; wrap them in Templates(bits, format)"
             )
         if format.parts:
             raise InvalidInputError(
@@ -182,7 +182,7 @@ class Protector:
             return ()
         if secret is None:
             raise InvalidInputError("this format is per_subject; pass the subject's secret as secret=")
-        secrets = (
+        secrets: list[Any] = (
             list(secret)
             if isinstance(secret, Iterable) and not isinstance(secret, Secret)
             else [secret] * rows
@@ -199,7 +199,7 @@ class Protector:
         return secrets
 
     def __repr__(self) -> str:
-        return f"<Protector: {self.format.scheme}, {self.format.dimension} dimensions to {self.format.bits} bits>"
+        return f"<Protector: {self.format.scheme}, {self.format.bits} bits>"
 
 
 def _scheme_class(scheme: object) -> type[Scheme]:
