@@ -91,7 +91,8 @@ def _mix(rows: NDArray[np.float64], words: NDArray[np.uint32], choices: list[int
     # Without the reflection, a small dimension would have only a handful of rotations.
     mirror = (2 * (low_bits >> 2) - 4095).astype(np.float64)
     rows -= (2 * np.vecdot(rows, mirror) / np.vecdot(mirror, mirror))[:, None] * mirror
-    return np.rint(rows, out=rows)
+    np.rint(rows, out=rows)
+    return rows
 
 
 def _walsh_hadamard(rows: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -99,7 +100,7 @@ def _walsh_hadamard(rows: NDArray[np.float64]) -> NDArray[np.float64]:
     size = rows.shape[1]
     inner = 1 << (size.bit_length() // 2)
     halfway = (rows.reshape(-1, inner) @ _hadamard(inner)).reshape(len(rows), -1, inner)
-    spread: NDArray[np.float64] = (_hadamard(size // inner) @ halfway).reshape(rows.shape)
+    spread = (_hadamard(size // inner) @ halfway).reshape(rows.shape)
     spread /= math.sqrt(size)
     np.rint(spread, out=spread)
     return spread
