@@ -81,18 +81,20 @@ def rotate(unit: Rows, key: Key, purpose: str, labels: Sequence[Label]) -> Rows:
 def _mix(rows: NDArray[np.float64], words: NDArray[np.uint32], choices: list[int]) -> NDArray[np.float64]:
     """One round: permute, flip signs and spread, then reflect. Row i draws on words[choices[i]]."""
     count, dimension = rows.shape
-    rows = rows.take(permutations(words)[choices] + np.arange(count)[:, None] * dimension)
+    mixed: NDArray[np.float64] = rows.take(
+        permutations(words)[choices] + np.arange(count)[:, None] * dimension
+    )
     low_bits = (words & _INDEX_MASK).astype(np.int16)[choices]
     # Two overlapping transforms cover a dimension that is not a power of two.
     size = 1 << (dimension.bit_length() - 1)
     for bit, start in enumerate(sorted({0, dimension - size})):
         span = np.s_[:, start : start + size]
-        rows[span] = _walsh_hadamard(rows[span] * (1 - 2 * (low_bits[span] >> bit & 1)))
+        mixed[span] = _walsh_hadamard(mixed[span] * (1 - 2 * (low_bits[span] >> bit & 1)))
     # Without the reflection, a small dimension would have only a handful of rotations.
     mirror = (2 * (low_bits >> 2) - 4095).astype(np.float64)
-    rows -= (2 * np.vecdot(rows, mirror) / np.vecdot(mirror, mirror))[:, None] * mirror
-    np.rint(rows, out=rows)
-    return rows
+    mixed -= (2 * np.vecdot(mixed, mirror) / np.vecdot(mirror, mirror))[:, None] * mirror
+    np.rint(mixed, out=mixed)
+    return mixed
 
 
 def _walsh_hadamard(rows: NDArray[np.float64]) -> NDArray[np.float64]:
