@@ -5,6 +5,7 @@ import stat
 from queue import SimpleQueue
 
 import grpc
+import numpy as np
 import pytest
 from click.testing import CliRunner
 from google.protobuf.message_factory import GetMessageClass
@@ -262,3 +263,25 @@ def test_the_audit_log_names_enrolments_and_never_subjects(site, random):
         assert not any(secret in text for secret in ("person-", "vdx_", "north-wing"))
     site.admin.drop_gallery(name)
     eventually(lambda: "quoted" not in site.server.metrics())
+
+
+def test_the_commands_work_with_the_roles_that_they_are_for(site, random, tmp_path):
+    def run(role, *arguments):
+        where = ["--key", str(tmp_path / "key"), "--server", site.server.address]
+        result = CliRunner().invoke(command, [*arguments, *where], env={"VEILDEX_TOKEN": tokens[role]})
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    tokens = {role: site.admin.create_token(f"cli-{role}", role, galleries="cli") for role in ALLOWED}
+    veildex.Key.generate().save(tmp_path / "key")
+    np.savez(faces := str(tmp_path / "faces.npz"), embeddings=random.normal(size=(1, 64)), subjects=["ann"])
+    run("admin", "create", "cli", "--dimension", "64", "--cosine-similarity", "0.7")
+    run("enrol", "enrol", "cli", faces)
+    for role, arguments, distance in [
+        ("identify", ("identify", "cli"), None),
+        ("identify", ("verify", "cli", "ann"), None),
+        ("search", ("identify", "cli"), 0),
+    ]:
+        found = json.loads(run(role, *arguments, faces, "--json"))
+        assert (found["match"], found["distance"]) == ("ann", distance)
+    site.admin.drop_gallery("cli")
