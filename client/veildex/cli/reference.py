@@ -27,7 +27,8 @@ veildex identify staff probes.csv --key staff.key --data ./data
 
 A command takes `--data DIR`, to open a data folder itself, or `--server HOST:PORT`. `VEILDEX_DATA` and
 `VEILDEX_SERVER` stand in for them, and a flag beats either variable. A server's token comes from
-`--token-file` or `VEILDEX_TOKEN`. Only `create`, `enrol --create`, `restore` and `serve` make a data folder.
+`--token-file` or `VEILDEX_TOKEN`. Only `create`, `enrol --create`, `restore`, `serve` and `token create` make
+a data folder.
 
 ## Output
 
