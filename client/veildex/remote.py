@@ -23,8 +23,9 @@ _RETRIES = {
     "methodConfig": [
         {
             "name": [
-                {"service": "veildex.v1.GalleryService"},
-                {"service": "veildex.v1.TokenService", "method": "ListTokens"},
+                {"service": method.containing_service.full_name, "method": method.name}
+                for method in (*wire.SERVICES[0].methods, wire.METHODS["ListTokens"])
+                if not method.server_streaming  # gRPC hangs for ever on those if the server dies meanwhile.
             ],
             "retryPolicy": {
                 "maxAttempts": 4,
