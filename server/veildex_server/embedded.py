@@ -2,18 +2,32 @@
 
 import atexit
 import os
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from veildex.calls import Call
-from veildex.errors import UnavailableError
+from veildex.errors import UnavailableError, VeildexError
 from veildex_server.engine.engine import Engine
 from veildex_server.rpc.service import Service
 from veildex_server.rpc.tokens import Tokens
 from veildex_server.storage.backup import restore
 
 __all__ = ["EmbeddedTransport", "restore"]
+
+
+def _detached(error: VeildexError) -> VeildexError:
+    """Its frames hold a snapshot, and so would hold up a purge for as long as the caller kept it."""
+    error.__context__ = None
+    return error.with_traceback(None)
+
+
+def _answers(answers: Iterator[Any]) -> Iterator[Any]:
+    try:
+        yield from answers
+    except VeildexError as error:
+        raise _detached(error) from None
 
 
 class EmbeddedTransport:
@@ -38,7 +52,11 @@ class EmbeddedTransport:
     def call(self, call: Call) -> Any:
         self._check()
         serve = getattr(self._service, call.method, None) or getattr(self._tokens, call.method)
-        return serve(call.request, self._check)
+        try:
+            answer = serve(call.request, self._check)
+        except VeildexError as error:
+            raise _detached(error) from None
+        return _answers(answer) if call.sink else answer
 
     def close(self) -> None:
         if self._process == os.getpid():
