@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo docs test lint stubs
+.PHONY: demo docs test torture lint stubs
 
 demo: .venv/server
 	$(BIN)/veildex demo
 
 test: .venv/dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# The long form of the reliability tests. `make torture PART=kills SCALE=0.1` runs a tenth of one part.
+SCALE ?= 1
+torture: .venv/torture
+	VEILDEX_TORTURE=$(SCALE) $(BIN)/pytest -q -s tests/reliability/$(PART:%=test_%.py)
 
 lint: .venv/dev
 	$(BIN)/ruff check
@@ -29,6 +34,6 @@ stubs: .tools/protoc
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/server .venv/dev: .venv/%: pyproject.toml | $(BIN)/pip
+.venv/server .venv/dev .venv/torture: .venv/%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
