@@ -22,6 +22,8 @@ class InvalidInputError(VeildexError, ValueError):
 class EmbeddingError(InvalidInputError):
     """An embedding has the wrong dimension, or is NaN, infinite, zero or constant."""
 
+    row: int | None = None  # if one row is at fault; a file reader names its line instead
+
 
 class TemplateSizeError(InvalidInputError):
     """Templates do not have the width of their format."""

@@ -7,7 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from veildex.errors import AlreadyExistsError, StorageError
+from veildex.errors import AlreadyExistsError, InvalidInputError, StorageError
+
+
+def sync_folder(path: Path) -> None:
+    if os.name == "posix":  # Elsewhere a folder cannot be opened.
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 @contextmanager
@@ -15,6 +24,8 @@ def private_file(
     path: str | os.PathLike[str], *, text: bool = False, overwrite: bool = False
 ) -> Iterator[IO[Any]]:
     path = Path(path)
+    if path.exists() and not path.is_file():
+        raise InvalidInputError(f"{path} is a folder, device or pipe; name a file")
     if path.exists() and not overwrite:
         raise AlreadyExistsError(f"{path} exists already; choose another name, or ask to overwrite it")
     options: dict[str, Any] = {"mode": "w", "encoding": "utf-8", "newline": ""} if text else {}
@@ -30,11 +41,6 @@ def private_file(
                 os.replace(file.name, path)
             finally:
                 Path(file.name).unlink(missing_ok=True)
-        if os.name == "posix":
-            folder = os.open(path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        sync_folder(path.parent)
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror}") from None

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 from veildex.errors import InputFileError, TemplateSizeError
-from veildex.files import Batch, Layout, read_batches, read_embeddings, write_templates
+from veildex.files import Batch, Layout, read_batches, read_embeddings
+from veildex.files.template_lines import write_templates
 from veildex.templates import TemplateFormat
 
 BITS = np.random.default_rng(2).integers(0, 2, (3, 44))

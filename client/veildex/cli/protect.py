@@ -14,7 +14,7 @@ from veildex.cli.options import NEW_FILE, overwrite_option
 from veildex.cli.reading import files_argument, started, tracked, with_layout
 from veildex.cli.settings import Settings, with_settings
 from veildex.errors import InputFileError
-from veildex.files import Batch, Layout, write_templates
+from veildex.files import Batch, Layout
 from veildex.output import private_file
 
 
@@ -63,6 +63,8 @@ def protect(
         for batch in tracked("Protecting", batches):
             [templates] = keys.templates(batch, [format], hinted=hints)
             yield replace(batch, values=templates.bits, hints=templates.hints)
+
+    from veildex.files.template_lines import write_templates
 
     with private_file(out, text=True, overwrite=overwrite) if out else nullcontext(sys.stdout) as stream:
         write_templates(stream, format, protected())  # type: ignore[arg-type]

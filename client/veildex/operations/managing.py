@@ -8,7 +8,6 @@ from veildex import limits, wire
 from veildex.calls import Call, Operation, new_request_id
 from veildex.errors import CalibrationError
 from veildex.files import Batch
-from veildex.files.template_lines import TemplateWriter
 from veildex.operations.handle import GalleryHandle, Probe, live_formats, with_templates
 from veildex.output import private_file
 from veildex.results import Calibration, Rows, Subject, SuspectedDuplicate
@@ -175,6 +174,7 @@ def export_rows(self: GalleryHandle, receive: Callable[[Rows], object]) -> Opera
 
 def export(self: GalleryHandle, path: str | os.PathLike[str], *, overwrite: bool = False) -> Operation[int]:
     """Write the live rows to a JSON Lines file that `veildex enrol` reads back. Returns how many."""
+    from veildex.files.template_lines import TemplateWriter  # It brings the parsers with it.
 
     def write(rows: Any) -> None:
         details = {name: getattr(rows, name) for name in ("subjects", "groups", "attributes", "suspended")}

@@ -7,7 +7,6 @@ Everything else is a single IEEE 754 operation on each element.
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache
-from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,6 +57,8 @@ def normals(key: Key, label: int, rows: int, dimension: int) -> Rows:
 
 @cache
 def _normal_quantiles() -> Rows:
+    from statistics import NormalDist  # slow to import, and only this scheme needs it
+
     quantile = NormalDist(sigma=4096).inv_cdf
     return np.array([round(quantile((draw + 0.5) / 65536)) for draw in range(65536)], np.float32)
 

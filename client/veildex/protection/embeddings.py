@@ -65,5 +65,5 @@ def _unusable(row: int, peak: float) -> EmbeddingError:
 
 def _error(row: int | None, message: str) -> EmbeddingError:
     error = EmbeddingError(message)
-    vars(error)["row"] = row  # lets a file reader name the line instead
+    error.row = row
     return error

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from veildex.errors import InvalidInputError, KeyFileError
+from veildex.output import sync_folder
 
 _KEY_BYTES = 32
 _FILE_BYTES_MAX = 1024
@@ -66,12 +67,7 @@ class Key:
                 draft.flush()
                 os.fsync(draft.fileno())
                 os.link(draft.name, path)  # Unlike a rename, a link never replaces a file.
-            if os.name == "posix":
-                folder = os.open(path.parent, os.O_RDONLY)
-                try:
-                    os.fsync(folder)
-                finally:
-                    os.close(folder)
+            sync_folder(path.parent)
         except FileExistsError:
             raise KeyFileError(
                 f"{path} already exists, and a key is never overwritten; choose another path"

@@ -115,7 +115,7 @@ def _make(
 
     settings = (
         *(format.bits, format.symbol_bits, question.keep, radius, chosen.widest if scan == "sieve" else 0),
-        *(question.pattern_bits, question.max_bins, threshold is not None, 1 - recall),
+        *(question.pattern_bits, question.max_bins, threshold is not None, batched, 1 - recall),
     )
     return Plan(
         settings=np.array([settings], SETTINGS),

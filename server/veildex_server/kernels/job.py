@@ -39,7 +39,7 @@ SETTINGS = np.dtype(
         *_integers("radius"),  # the largest distance of interest
         *_integers("sieve_width"),  # the most symbols that the sieve counts at any radius
         *_integers("pattern_bits", "max_bins"),  # `max_bins` is 0 unless the strategy is bins
-        *_integers("stop_at_match"),
+        *_integers("stop_at_match", "batched"),
         ("miss", np.float64),  # the chance that the tree may leave of missing a mate
     ]
 )

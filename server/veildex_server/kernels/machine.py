@@ -108,21 +108,14 @@ def pass_at(builder: Any, address: Any) -> Any:
     return builder.load(builder.inttoptr(address, ir.ArrayType(_I64, PASS_PLANES).as_pointer()), align=8)
 
 
-@_operation(_LANES, _PASS, _PASS, _PASS, _INT, _INT)
-def add_planes(builder: Any, planes: Any, flips: Any, ahead: Any, offset: Any, counter: Any) -> Any:
-    """Add a vector of each of 16 planes to the four low digits of a counter, and return the carry.
-
-    The vectors lie at `planes[i] + offset`, and are inverted where `flips[i]` is -1.
-    `ahead[i] + offset` is prefetched. This is a tree of 15 carry-save adders.
-    """
+def _add(builder: Any, counter: Any, vector_of: Callable[[int], Any]) -> Any:
+    """Add 16 vectors to the four low digits of a counter, and return the carry: 15 carry-save adders."""
     places = [builder.add(counter, _I64(level * VECTOR_BYTES)) for level in range(4)]
     digits = [_load(builder, place) for place in places]
 
     def carry_of(level: int, first: int) -> Any:
         if level < 0:
-            _prefetch(builder, builder.add(builder.extract_value(ahead, first), offset))
-            vector = _load(builder, builder.add(builder.extract_value(planes, first), offset))
-            return builder.xor(vector, _splat(builder, builder.extract_value(flips, first)))
+            return vector_of(first)
         a, b = carry_of(level - 1, first), carry_of(level - 1, first + (1 << level))
         digit, partial = digits[level], builder.xor(digits[level], a)
         digits[level] = builder.xor(partial, b)
@@ -132,6 +125,28 @@ def add_planes(builder: Any, planes: Any, flips: Any, ahead: Any, offset: Any, c
     for place, digit in zip(places, digits, strict=True):
         _store(builder, place, digit)
     return carry
+
+
+@_operation(_LANES, _PASS, _PASS, _PASS, _INT, _INT)
+def add_planes(builder: Any, planes: Any, flips: Any, ahead: Any, offset: Any, counter: Any) -> Any:
+    """Add the vectors at `planes[i] + offset`, inverted where `flips[i]` is -1, and prefetch from `ahead`."""
+
+    def vector_of(slot: int) -> Any:
+        _prefetch(builder, builder.add(builder.extract_value(ahead, slot), offset))
+        vector = _load(builder, builder.add(builder.extract_value(planes, slot), offset))
+        return builder.xor(vector, _splat(builder, builder.extract_value(flips, slot)))
+
+    return _add(builder, counter, vector_of)
+
+
+@_operation(_LANES, _PASS, _LANES, _INT, _INT)
+def add_cached_planes(builder: Any, planes: Any, flip: Any, offset: Any, counter: Any) -> Any:
+    """The same with one flip for all and no prefetching, which is a quarter quicker from the cache."""
+
+    def vector_of(slot: int) -> Any:
+        return builder.xor(_load(builder, builder.add(builder.extract_value(planes, slot), offset)), flip)
+
+    return _add(builder, counter, vector_of)
 
 
 @view

@@ -19,6 +19,7 @@ from veildex_server.kernels.machine import (
     PASS_PLANES,
     VECTOR_BYTES,
     VECTOR_LANES,
+    add_cached_planes,
     add_planes,
     both,
     either,
@@ -151,11 +152,15 @@ def _filter(
     length = (end - base_row + VECTOR_LANES - 1) // VECTOR_LANES * VECTOR_BYTES
     weights, hidden = start + bits * plane_bytes, segment.hidden and segment.hidden + base_row // 8
     weight_digits *= abs(weight_sign)
+    width, survivors, reach = len(symbols), 0, min(_AHEAD_BYTES, length)
+    passes = max((width + PASS_PLANES - 1) // PASS_PLANES, 1)
+    # Planes of mismatches are in the cache, and so is a range that a batch shares.
+    cached = symbol_bits > 1 or (weight_sign != 0 and probe.settings.batched != 0)
+    if cached and weight_sign > 0:
+        bound += passes * PASS_PLANES - width  # The padding is inverted with the rest, and counts.
     # A counter starts so that it overflows just past the bound. The overflow, its last vector, sticks.
     depth = max(4, weight_digits, _bit_length(bound))
     bias, overflow_at = (1 << depth) - 1 - bound, depth * VECTOR_BYTES
-    width, survivors, reach = len(symbols), 0, min(_AHEAD_BYTES, length)
-    passes = max((width + PASS_PLANES - 1) // PASS_PLANES, 1)
 
     for number in range(passes):
         for slot in range(PASS_PLANES):
@@ -167,16 +172,13 @@ def _filter(
                 plane = memory + 8 * (_MISMATCHES + slot * _PLANE_WORDS)
                 after = symbols[min(pick + 1, width - 1)]
                 _mark_mismatches(probe, symbols[pick], after, start, plane_bytes, length, plane)
-            scratch[_PLANES + slot], scratch[_FLIPS + slot], scratch[_AHEAD + slot] = (
-                plane,
-                flip,
-                plane + reach,
-            )
+            scratch[_PLANES + slot], scratch[_FLIPS + slot] = plane, flip
+            scratch[_AHEAD + slot] = plane + reach
         planes, flips = pass_at(memory + 8 * _PLANES), pass_at(memory + 8 * _FLIPS)
         counter = memory + 8 * _COUNTERS
 
         for low, high in ((0, length - reach), (length - reach, length)):
-            if high == length and symbol_bits == 1:  # Near the planes' end, prefetch the next pass's start.
+            if high == length and not cached:  # Near the planes' end, prefetch the next pass's start.
                 wrap = number + 1 == passes
                 for slot in range(min(PASS_PLANES, width)):
                     pick = slot if wrap else min((number + 1) * PASS_PLANES + slot, width - 1)
@@ -197,7 +199,10 @@ def _filter(
                         carry = either(both(digit, weight), both(partial, carry))
                     store(counter + overflow_at, either(carry, load(hidden + offset)) if hidden else carry)
 
-                carry = add_planes(planes, flips, ahead, offset, counter)
+                if cached:
+                    carry = add_cached_planes(planes, splat(-(weight_sign > 0)), offset, counter)
+                else:
+                    carry = add_planes(planes, flips, ahead, offset, counter)
                 for at in range(counter + 4 * VECTOR_BYTES, counter + overflow_at, VECTOR_BYTES):
                     digit = load(at)
                     store(at, xor(digit, carry))
