@@ -1,8 +1,8 @@
 """Read users' files of embeddings, templates and labels, and write our own file of templates.
 
 `text`, `documents`, `arrays`, `parquet` and `matlab` turn a file into tables; `columns` decides what
-each column is for; `values` converts the cells; `kinds` and `reader` join those steps. A file library is imported
-only when a file needs it.
+each column is for; `values` converts the cells; `kinds` and `reader` join those steps. A file library
+is imported only when a file needs it.
 """
 
 from veildex.files.layout import Batch, Layout
