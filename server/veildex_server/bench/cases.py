@@ -5,7 +5,7 @@ from functools import partial as call
 from typing import Any, NamedTuple
 
 import veildex
-from veildex_server.bench.scene import BATCH, Scene
+from veildex_server.bench.scene import BATCH, PROJECTED_ROWS, Scene
 
 _STRANGERS = 200
 _OWN_PROBES = 5000  # that calibration samples from a large gallery
@@ -168,7 +168,9 @@ IN_PROCESS = [  # which have no remote form
     ),
     Case("protect", "projection", lambda s: call(s.work.protector.protect, s.embeddings(1))),
     Case("probe", "projection", lambda s: call(s.work.protector.probe, s.embeddings(1))),
-    Case("protect, many", "projections", lambda s: call(s.work.protector.protect, s.work.people.strangers)),
-    Case("probe, many", "projections", lambda s: call(s.work.protector.probe, s.work.people.strangers)),
+    Case(
+        "protect, many", "projections", lambda s: call(s.work.protector.protect, s.embeddings(PROJECTED_ROWS))
+    ),
+    Case("probe, many", "projections", lambda s: call(s.work.protector.probe, s.embeddings(PROJECTED_ROWS))),
     _once("restore", "cp of the folder", _restore),
 ]

@@ -1,6 +1,7 @@
 """The sweep's commands. Each case makes its files, and returns the words that follow `veildex`."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from veildex import Key
 from veildex_server.bench.cases import Case
-from veildex_server.bench.scene import BATCH, Scene, new_name
+from veildex_server.bench.scene import BATCH, PROJECTED_ROWS, Scene, new_name
 
 _FILE_ROWS_MAX = 50_000
 
@@ -45,14 +46,17 @@ def _restore(s: Scene) -> list[Any]:
 
 
 def _cases(*entries: tuple[str, str, Callable[[Scene], list[Any]]]) -> list[Case]:
-    return [Case(name, floor, make, once=True) for name, floor, make in entries]
+    def times(floor: str, size: int) -> float:
+        return min(size, _FILE_ROWS_MAX) / PROJECTED_ROWS if floor == "projections" else 1
+
+    return [Case(name, floor, make, partial(times, floor), once=True) for name, floor, make in entries]
 
 
 ALONE = _cases(  # which need no gallery
     ("--help", "", lambda s: ["--help"]),
     ("key new", "sync", lambda s: ["key", "new", s.path()]),
     ("key id", "", lambda s: ["key", "id", _key(s)]),
-    ("protect, up to 50,000", "", lambda s: ["protect", *_bulk(s), "--out", s.path()]),
+    ("protect, up to 50,000", "projections", lambda s: ["protect", *_bulk(s), "--out", s.path()]),
     ("restore", "cp of the folder", _restore),
 )
 EMBEDDED = _cases(  # These are also tried with --data, which adds much the same start to any.
@@ -69,8 +73,8 @@ REMOTE = EMBEDDED + _cases(
         "",
         lambda s: ["verify", "bench", s.known[0], *_file(s, s.work.people.references[:1], [s.known[0]])],
     ),
-    ("enrol, up to 50,000", "sync", lambda s: ["enrol", s.gallery_name(made=True), *_bulk(s)]),
-    ("renew, up to 50,000", "sync", _renew),
+    ("enrol, up to 50,000", "projections", lambda s: ["enrol", s.gallery_name(made=True), *_bulk(s)]),
+    ("renew, up to 50,000", "projections", _renew),
     (
         "create",
         "sync",

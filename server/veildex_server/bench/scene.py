@@ -21,6 +21,7 @@ from veildex_server.bench.workload import Workload
 
 Thunk = Callable[[], Any]
 BATCH = 100
+PROJECTED_ROWS = 1000
 _names = itertools.count()
 
 
@@ -62,7 +63,7 @@ class Floors:
                 return timed(inner.copy, self._folder)
 
         file = stage.enter_context(scratch.open("wb"))
-        embeddings = work.people.strangers
+        embeddings = work.people.draw(PROJECTED_ROWS, np.random.default_rng(0))
         matrix = np.ones((embeddings.shape[1], work.format.bits), np.float32)
         thunks: dict[str, Callable[[], Thunk]] = {
             "sync": lambda: partial(write, bytes(4096)),

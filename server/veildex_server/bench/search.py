@@ -91,8 +91,10 @@ class Search:
             yield {"table": f"Building on every core, {self.title}", **values}
 
     def scored(self, method: Method, call: str = "identify") -> Method:
-        if not method.score and (method.name.startswith("veildex") or self.work.format.symbol_bits == 1):
-            score(method, self.work, self.exact[call], self.seconds)
+        fast = method.name.startswith("veildex fast")  # That name is earned on all the mates.
+        due = method.score.get("mates_tried", 0) < (len(self.work.mated) if fast else 1)
+        if due and (method.name.startswith("veildex") or self.work.format.symbol_bits == 1):
+            score(method, self.work, self.exact[call], self.seconds, thorough=fast)
         return method
 
     def references(self, threshold: int | None, batch: int, threads: int = 0) -> list[Method]:

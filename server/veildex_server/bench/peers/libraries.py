@@ -80,8 +80,14 @@ def _faiss_flat(stage: Stage, work: Workload) -> Iterator[Peer]:
     def calls(threshold: int | None, batch: int, threads: int) -> list[Method]:
         ways: dict[str, Any] = {"search": {"use_heap": True}, "search by counting": {"use_heap": False}}
         ways |= {} if threshold is None else {"range_search": {"ranged": True}}
-        shared = index, work, threshold, batch, threads
-        return [_faiss_call("FAISS flat", way, *shared, **options) for way, options in ways.items()]
+        # FAISS divides the work by probes, so for one probe more threads may only cost it time.
+        return [
+            _faiss_call(
+                "FAISS flat", f"{way}, threads {used}", index, work, threshold, batch, used, **options
+            )
+            for used in sorted({threads, threads if batch > 1 else 1})
+            for way, options in ways.items()
+        ]
 
     yield Peer("FAISS flat", faiss.__version__, seconds, work.templates.bits.nbytes, calls)
 
