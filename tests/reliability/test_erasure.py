@@ -1,0 +1,214 @@
+"""After an erasure no byte of the folder, LMDB's free pages included, holds a trace of the subject."""
+
+import shutil
+import time
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import veildex
+from reliability import formats, harness
+from reliability.harness import failing_at, segment_files, state_of
+from support import Server, external, random_templates
+from veildex.calls import Call
+from veildex.v1 import gallery_pb2
+from veildex_server.engine import maintenance
+
+OLD, NEW = external(256, name="old"), external(256, name="new")
+CROWD = [f"person-{number:05d}" for number in range(3000)]
+VICTIM, GROUP, ATTRIBUTE = "victim-7f3a", "ward-91c2", "born-55e1"
+PERSONAL = {"id", "group", "attribute"}
+BIOMETRIC = {"row in a block", "row in a tail", "planes", "tree nodes", "leaves", "bins"}
+
+
+@pytest.fixture
+def db(folder, no_background):
+    with veildex.open(folder) as db:
+        yield db
+
+
+def populate(db, folder, random):
+    """Returns the gallery and the victim's traces."""
+    gallery, own = db.create_gallery("g", OLD, tree=True), random_templates(random, 2, OLD)
+    batch = veildex.Templates.concatenate([random_templates(random, len(CROWD), OLD), own[0]])
+    details = {"groups": [[]] * len(CROWD) + [[GROUP]], "attributes": [{}] * len(CROWD) + [{"a": ATTRIBUTE}]}
+    gallery.enrol([*CROWD, VICTIM], batch, **details)
+    db.compact()
+    gallery.enrol(
+        [VICTIM, "neighbour"], veildex.Templates.concatenate([own[1], random_templates(random, 1, OLD)])
+    )
+
+    ((_, sections),) = formats.bundles(next(folder.glob("*.block")).read_bytes())
+    stored = np.frombuffer(sections["templates"], np.uint8).reshape(len(batch), -1)
+    row = int(np.flatnonzero((stored == own.bits[0]).all(axis=1))[0])
+    # The victim's bit of each plane, with its neighbours'. Taking a row out shifts all that follow it.
+    first = min(max(row // 8 - 8, 0), len(batch) // 8 - 16) * 8
+    window = np.unpackbits(stored[first : first + 128], axis=1)
+    block = next(each for _, each in state_of(db).galleries["g"].segments() if each.block).block
+    return gallery, {
+        "id": [VICTIM.encode()],
+        "group": [GROUP.encode()],
+        "attribute": [ATTRIBUTE.encode()],
+        "row in a block": [own.bits[0].tobytes()],
+        "row in a tail": [own.bits[1].tobytes()],
+        "planes": [np.packbits(plane, bitorder="little").tobytes() for plane in window.T[::8]],
+        "tree nodes": [nodes.tobytes() for nodes in block.tree.nodes],
+        "leaves": [leaves.tobytes() for leaves in block.tree.leaves],
+        "bins": [block.bin_starts.tobytes()],
+    }
+
+
+def found(folder, traces):
+    """The kinds of trace in any file that is not all zeros."""
+    data = b"".join(filter(any, (path.read_bytes() for path in folder.rglob("*") if path.is_file())))
+    return {kind for kind, needles in traces.items() if any(needle in data for needle in needles)}
+
+
+def renew(db, gallery, random, subjects):
+    gallery.begin_renewal(NEW)
+    gallery.renew(subjects, random_templates(random, len(subjects), NEW))
+
+
+def replace(db, gallery, random):
+    gallery.enrol(VICTIM, random_templates(random, 1, OLD), replace=True)
+
+
+def fail_to_enrol_again(db, gallery, random):
+    with failing_at("commit.before_catalog"), pytest.raises(veildex.StorageError):
+        gallery.enrol(VICTIM, random_templates(random, 1, OLD))
+    gallery.delete(VICTIM)
+
+
+@pytest.mark.parametrize(
+    "change, kept",
+    [
+        (lambda db, gallery, random: gallery.delete(VICTIM), set()),
+        (fail_to_enrol_again, set()),
+        (replace, PERSONAL),
+        (lambda db, gallery, random: renew(db, gallery, random, [VICTIM]), PERSONAL),
+        (lambda db, gallery, random: db.drop_gallery("g"), set()),
+    ],
+    ids=["delete", "failed write", "replace", "renew", "drop"],
+)
+def test_purge_leaves_no_trace(db, folder, random, change, kept):
+    gallery, traces = populate(db, folder, random)
+    assert found(folder, traces) == PERSONAL | BIOMETRIC
+    change(db, gallery, random)
+    assert found(folder, traces) >= (BIOMETRIC if db.galleries() else {"tree nodes"})
+    db.purge()
+    assert found(folder, traces) == kept
+    assert db.check() == []
+
+
+def test_finishing_a_renewal_erases_the_old_format(db, folder, random):
+    gallery, traces = populate(db, folder, random)
+    renew(db, gallery, random, CROWD)
+    assert found(folder, traces) == PERSONAL | BIOMETRIC
+    assert gallery.finish_renewal(drop_pending=True) == 2
+    assert found(folder, traces) == set()
+
+
+def test_old_details_are_erased(db, folder, random):
+    gallery, traces = populate(db, folder, random)
+    gallery.update(VICTIM, groups=[], attributes={})
+    gallery.merge(VICTIM, into=CROWD[0])
+    assert found(folder, traces) >= PERSONAL
+    db.purge()
+    assert not found(folder, traces) & PERSONAL
+
+
+def test_closing_erases(db, folder, random):
+    gallery, traces = populate(db, folder, random)
+    gallery.delete(VICTIM)
+    assert found(folder, traces) == PERSONAL | BIOMETRIC
+    db.close()
+    assert found(folder, traces) == set()
+
+
+def test_a_crash_at_any_step_of_an_erasure_does_not_cancel_it(db, tmp_path, folder, random, monkeypatch):
+    gallery, traces = populate(db, folder, random)
+    gallery.delete(VICTIM)
+    crashes = [shutil.copytree(folder, tmp_path / "before")]
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            harness.disk,
+            "failpoint",
+            lambda _: crashes.append(shutil.copytree(folder, tmp_path / str(len(crashes)))),
+        )
+        db.purge()
+    assert found(crashes[0], traces) == PERSONAL | BIOMETRIC
+    for crash in crashes:
+        veildex.open(crash).close()
+        assert found(crash, traces) == set()
+
+
+def test_a_server_erases_by_its_deadline_also_what_was_owed_at_a_kill(db, folder, random):
+    _, traces = populate(db, folder, random)
+    db.gallery("g").delete(VICTIM)
+    crash = shutil.copytree(folder, folder.with_name("crash"))
+    assert found(crash, traces) == PERSONAL | BIOMETRIC
+    with Server(crash, "--erasure-deadline-s", "0.2") as server, server.connect() as remote:
+        for last in (False, True):
+            for _ in range(600):
+                if "veildex_erasure_age_seconds 0.0\n" in server.metrics():
+                    break
+                time.sleep(0.05)
+            assert found(crash, traces) == set()
+            if not last:
+                traces["id"].append(CROWD[0].encode())
+                assert found(crash, traces) == {"id"}
+                remote.gallery("g").delete(CROWD[0])
+
+
+def test_a_subject_deleted_during_a_compaction_is_erased_from_its_block(db, folder, random):
+    gallery, traces = populate(db, folder, random)
+    with failing_at("compaction.before_swap", lambda: gallery.delete(VICTIM, missing_ok=True)):
+        db.compact()
+    assert VICTIM not in gallery.subjects()
+    assert found(folder, traces) >= PERSONAL
+    db.purge()
+    assert found(folder, traces) == set()
+
+
+def test_erasing_one_subject_rewrites_only_the_blocks_that_held_them(db, folder, random):
+    gallery = db.create_gallery("g", OLD)
+    for block in range(3):
+        gallery.enrol([VICTIM if block else "other", *CROWD], random_templates(random, len(CROWD) + 1, OLD))
+    gallery.enrol("late", random_templates(random, 1, OLD))
+    before = {
+        path: (path.stat().st_ino, VICTIM.encode() in path.read_bytes()) for path in segment_files(folder)
+    }
+    gallery.delete(VICTIM)
+    db.purge()
+    assert [held for _, held in before.values()] == [False, True, True, False]
+    for path, (inode, held) in before.items():
+        assert not path.exists() if held else path.stat().st_ino == inode
+    assert len(segment_files(folder)) == 4
+
+
+def test_purge_waits_for_a_backup_that_still_maps_the_block(db, folder, random, monkeypatch):
+    gallery, _ = populate(db, folder, random)
+    with closing(db._transport.call(Call("Backup", gallery_pb2.BackupRequest(), sink=id))) as backup:
+        next(backup)
+        gallery.delete(VICTIM)
+        with monkeypatch.context() as patch, pytest.raises(veildex.DeadlineError, match="still reads"):
+            patch.setattr(maintenance, "_READERS_WAIT_S", 0)
+            db.purge()
+    db.purge()
+
+
+def test_an_error_in_hand_does_not_hold_up_a_purge(db, folder, random, monkeypatch):
+    monkeypatch.setattr(maintenance, "_READERS_WAIT_S", 2)
+    gallery, traces = populate(db, folder, random)
+    errors = []
+    for call in (
+        lambda: gallery.delete("nobody"),
+        lambda: gallery.enrol("x", random_templates(random, 1, NEW)),
+    ):
+        with pytest.raises(veildex.VeildexError) as raised:
+            call()
+        errors.append(raised.value)
+    gallery.delete(VICTIM)
+    db.purge()
+    assert found(folder, traces) == set()

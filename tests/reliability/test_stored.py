@@ -1,0 +1,123 @@
+"""What a release has stored, every later one reads. Never make `stored/1` again: add `stored/2` beside it.
+
+`python -m reliability.test_stored FOLDER`, run in tests/, makes the files of a new format.
+"""
+
+import hashlib
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import veildex
+from reliability import formats, harness
+from reliability.harness import state_of
+from support import brute_force, listed, unpack
+from veildex_server.storage import blocks, manifest, tails
+
+STORED = Path(__file__).parent / "stored"
+KEY = veildex.Key(hashlib.sha256(b"a key for tests, and for nothing else").digest())
+PEOPLE, DELETED, RENEWED, THRESHOLD = 40, {3, 38}, {5, 6}, 20
+
+
+def protectors(key):
+    return [veildex.Protector(key.derive(name), dimension=32, bits=64) for name in ("old", "new")]
+
+
+def faces(people):
+    streams = [hashlib.shake_256(b"face %d" % person).digest(32) for person in people]
+    return np.array([list(stream) for stream in streams]) - 127.5
+
+
+def make(target):
+    tails._ROWS_MAX, blocks.TREE_ROWS_MIN = 8, 16
+    harness.stop_background()
+    target.mkdir(parents=True)
+    KEY.save(target / "staff.key")
+    old, new = protectors(KEY)
+    with tempfile.TemporaryDirectory() as folder, veildex.open(folder) as db:
+        staff = db.create_gallery("staff", old.format, threshold=THRESHOLD, tree=True)
+        for people in (range(36), range(36, PEOPLE)):
+            db.compact()
+            details = {
+                "groups": [[f"site {p % 2}"] for p in people],
+                "attributes": [{"n": str(p)} for p in people],
+            }
+            staff.enrol([f"é{person}" for person in people], old.protect(faces(people)), **details)
+        staff.delete(*(f"é{person}" for person in DELETED))
+        staff.suspend("é7")
+        staff.begin_renewal(new.format)
+        staff.renew([f"é{person}" for person in sorted(RENEWED)], new.protect(faces(sorted(RENEWED))))
+        db.backup(target / "staff.backup")
+        db._transport.engine.store._trim_tails()
+        shutil.copytree(folder, target / "folder", ignore=shutil.ignore_patterns("reserve"))
+
+
+def assert_answers(db, key):
+    old, new = protectors(key)
+    staff, living = db.gallery("staff"), sorted(set(range(PEOPLE)) - DELETED)
+    assert staff.formats == [old.format, new.format]
+    assert staff.pending_renewal() == sorted(f"é{person}" for person in living if person not in RENEWED)
+    assert staff.subject("é7") == veildex.Subject("é7", [8], ["site 1"], {"n": "7"}, True)
+    assert staff.subject("é6").enrolments == [PEOPLE + 2]
+    for person in range(PEOPLE):
+        probes, expected = [each.probe(faces([person])) for each in (old, new)], []
+        for protector, probe, people in zip(
+            (old, new), probes, (set(living) - RENEWED - {7}, RENEWED), strict=True
+        ):
+            people = sorted(people)
+            ids = [PEOPLE + 1 + people.index(p) if p in RENEWED else p + 1 for p in people]
+            stored = unpack(protector.protect(faces(people)))
+            expected += brute_force([f"é{p}" for p in people], ids, stored, unpack(probe)[0], 100)
+        expected.sort(key=lambda hit: (hit[2], hit[0]))
+        assert listed(staff.search(probes, k=100)) == expected
+        if expected[0][2] == 0:
+            for options in ({"strategy": "tree", "recall": 0.9}, {"strategy": "bins"}):
+                assert staff.identify(probes, **options).match[:3] == expected[0]
+    assert db.check() == []
+
+
+@pytest.mark.parametrize("version", range(1, manifest.FORMAT_VERSION + 1))
+def test_a_stored_folder_backup_and_key_give_the_same_answers(tmp_path, folder, no_background, version):
+    stored = STORED / str(version)
+    key = veildex.Key.load(stored / "staff.key")
+    with veildex.open(shutil.copytree(stored / "folder", folder)) as db:
+        tail, block = sorted(
+            state_of(db).galleries["staff"].collections[0].segments, key=lambda s: len(s.rows)
+        )
+        assert block.block.tree and block.dead_count and not tail.block and tail.dead_count
+        assert_answers(db, key)
+    with veildex.open(folder) as db:  # now that closing has rewritten it
+        assert_answers(db, key)
+    veildex.restore(stored / "staff.backup", tmp_path / "restored")
+    with veildex.open(tmp_path / "restored") as db:
+        assert_answers(db, key)
+
+
+def test_the_documented_format_is_enough_to_read_the_rows():
+    old, found = protectors(KEY)[0], {}
+    for path in harness.segment_files(STORED / "1" / "folder"):
+        for facts, sections in formats.bundles(path.read_bytes(), formats.TAIL_ALIGNMENT):
+            if facts["format_id"] == old.format.id:
+                found |= {subject: bits for bits, _, subject, *_ in formats.rows(sections)}
+    assert found == {f"é{person}": old.protect(faces([person])).bits.tobytes() for person in range(PEOPLE)}
+
+
+def test_a_newer_format_is_refused_untouched(tmp_path, folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(manifest, "FORMAT_VERSION", manifest.FORMAT_VERSION + 1)
+        with veildex.open(folder) as db:
+            db.backup(tmp_path / "backup")
+    (stray := folder / "0000000001.block").touch()
+    with pytest.raises(veildex.FolderError, match="upgrade veildex"):
+        veildex.open(folder)
+    assert stray.exists()
+    with pytest.raises(veildex.FolderError, match="upgrade veildex"):
+        veildex.restore(tmp_path / "backup", tmp_path / "restored")
+
+
+if __name__ == "__main__":
+    make(Path(sys.argv[1]))
