@@ -25,7 +25,7 @@ def _pattern(text: str) -> str:
     try:
         return re.compile(text).pattern
     except re.error as error:
-        raise ValueError(f"expected a regular expression: {error}") from None
+        raise click.BadParameter(f"expected a regular expression: {error}") from None
 
 
 @click.command(context_settings={"show_default": True})
