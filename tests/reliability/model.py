@@ -3,7 +3,6 @@
 import contextlib
 import random
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -27,6 +26,9 @@ class Gallery:
     tree: bool = False
     rows: dict = field(default_factory=dict)  # a template's bytes: (subject, key)
     details: dict = field(default_factory=dict)  # by subject
+
+    def copy(self):
+        return Gallery(list(self.keys), self.tree, dict(self.rows), dict(self.details))
 
     def keep(self, wanted):
         self.rows = {bits: row for bits, row in self.rows.items() if wanted(bits, *row)}
@@ -126,7 +128,7 @@ class Workload:
         while kind is None:
             if step := self.plan(self.random.choice(self.WEIGHTS)):
                 return step
-        after = deepcopy(self.world)
+        after = {name: each.copy() for name, each in self.world.items()}
         if kind in ("purge", "compact"):
             return Step(kind, lambda db: getattr(db, kind)(), after)
         names = [self.prefix + letter for letter in "ab"]
@@ -151,9 +153,9 @@ class Workload:
 
     def settle(self, found):
         """Given `contents`: all that was acknowledged is there, and the rest is whole or absent."""
-        world = {name: each for name, each in deepcopy(found[0]).items() if name.startswith(self.prefix)}
+        world = {name: each for name, each in found[0].items() if name.startswith(self.prefix)}
         if self.prefix:
-            world[SHARED] = deepcopy(found[0][SHARED])
+            world[SHARED] = found[0][SHARED].copy()
             world[SHARED].keep(lambda bits, subject, key: subject.startswith(self.prefix))
         assert world == self.world or world == self.pending
         self.world, self.pending = world, None

@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import time
+from dataclasses import replace
 
 import lmdb
 import pytest
@@ -273,6 +274,26 @@ def test_the_scheduled_check_finds_rot_unasked(folder, workload, monkeypatch):
         assert damage == f"{name} fails its checksum"
     finally:
         engine.close()
+
+
+def test_a_damaged_gallery_does_not_hold_up_the_compaction_of_others(folder, workload, monkeypatch):
+    with veildex.open(shutil.copytree(folder, folder.with_name("copy"))) as db:
+        flip(folder / largest_block(db).file_name, 100)
+    monkeypatch.undo()
+    harness.shrink(monkeypatch.setattr, background=True)
+    monkeypatch.setattr("veildex_server.engine.maintenance._RETRY_S", 3600)
+    engine = Engine(folder, erasure_deadline_s=0.001)  # An erasure is overdue, and cannot finish.
+    try:
+        engine.writer.write(lambda draft: draft.put(replace(draft.state.gallery("b"), tree=False)))
+        for _ in range(3000):
+            segments = [each for _, each in engine.store.state.gallery("b").segments()]
+            if done := all(each.block and not each.block.tree for each in segments):
+                break
+            time.sleep(0.01)
+        assert done
+    finally:
+        with pytest.raises(veildex.DamageError, match="erasure cannot finish"):
+            engine.close()
 
 
 @pytest.mark.parametrize("how", ["flip", "remove"])

@@ -107,6 +107,21 @@ def test_a_really_full_disk_refuses_what_needs_room_and_nothing_else(tiny_disk, 
     assert sorted(path.name for path in tiny_disk.iterdir()) == ["data"]
 
 
+def test_a_compaction_that_cannot_fit_does_not_fill_the_disk_to_find_out(tiny_disk, monkeypatch, random):
+    with veildex.open(tiny_disk / "data") as db:
+        gallery = db.create_gallery("g", external(2048))
+        gallery.enrol(map(str, range(1000)), random_templates(random, 1000, external(2048)))
+        gallery.delete("0")
+        fill(tiny_disk, leaving=200_000)
+        monkeypatch.setattr(harness.disk, "failpoint", (reached := []).append)
+        with pytest.raises(veildex.DiskFullError):
+            db.purge()
+        assert "file.before_write" not in reached
+        (tiny_disk / "filler").unlink()
+        db.purge()
+        assert "file.before_write" in reached
+
+
 def test_room_may_run_out_at_any_page(tiny_disk):
     folder, workload, refusals = tiny_disk / "data", Workload(SEED), 0
     db = veildex.open(folder)

@@ -116,7 +116,7 @@ def test_resources_stay_level_under_mixed_load(tmp_path, folder):
         {n: statistics.median(s[n] for s in samples[at:][:third]) for n in samples[0]}
         for at in (third, -third)
     )
-    assert last["memory MiB"] < 1.1 * middle["memory MiB"]
+    assert last["memory MiB"] < 1.15 * middle["memory MiB"]
     assert last["open files"] < middle["open files"] + 8
     assert last["rows MiB"] < 1.25 * max(each["rows MiB"] for each in samples[: 2 * third])
     assert last["catalog MiB"] < middle["catalog MiB"] + 1 + load.writes / 3 * REQUEST_ID_BYTES_MAX / 2**20

@@ -197,9 +197,8 @@ class Store:
         changes |= {key: None for gone in retired for key, _ in self._catalog.scan(keys.segment(gone.number))}
         if not self._is_whole():  # A gallery that is dropped may have a damaged key.
             stored = (key for key, _ in self._catalog.scan(keys.GALLERIES))
-            changes = {
-                key: None for key in stored if keys.gallery(keys.gallery_name(key)) in changes
-            } | changes
+            changed = [key for key in stored if keys.gallery(keys.gallery_name(key)) in changes]
+            changes = dict.fromkeys(changed) | changes
         changes[keys.META] = manifest.meta(state, number)
         try:
             self._write_rows(drafts)
@@ -212,11 +211,11 @@ class Store:
         self._last_commit, self.state = number, state
         with contextlib.suppress(OSError):  # The write stands. The next erasure tries these files again.
             self.retired_maps |= {s.block.mapping for s in retired if s.block and s.block.mapping is not None}
-            os.pwrite(self._lock, catalog.sealed(_WITNESS, number.to_bytes(8)), 0)
             disk.failpoint("commit.before_unlink")
             for segment in retired:
                 (self.folder / segment.file_name).unlink(missing_ok=True)
             self.discard(drafts)
+            os.pwrite(self._lock, catalog.sealed(_WITNESS, number.to_bytes(8)), 0)
 
     def _write_rows(self, drafts: Sequence[Draft]) -> None:
         pending: dict[str, tuple[int, list[bytes]]] = {}
