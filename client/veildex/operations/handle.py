@@ -86,12 +86,12 @@ def with_templates(
 ) -> Operation[T]:
     """Run `attempt`; again, for a key ring, if the gallery's formats turn out to have changed."""
     while True:
-        known, sent = self._formats, []
+        known = self._formats
+        templates: Sequence[Templates] = ()
         try:
             templates = _listed(probe, known[-1:] if newest else known)
-            sent = [each.format for each in templates]
             return (yield from attempt(templates))
         except FormatMismatchError as error:
             live = yield from live_formats(self)
             if live == known or not isinstance(probe, Capture):
-                raise explained(error, live, sent) from None
+                raise explained(error, live, [each.format for each in templates]) from None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations  # Or each call would evaluate those of its inner functions.
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypedDict, TypeVar, Unpack
 
 from veildex import wire
@@ -34,62 +34,49 @@ class IdentifyOptions(SearchOptions, total=False):
 _OPTIONS = IdentifyOptions.__optional_keys__
 
 
-def _query(self: GalleryHandle, options: Any) -> types_pb2.Query:
-    if options:
-        if not options.keys() <= _OPTIONS:
-            raise TypeError(f"unexpected keyword argument {min(options.keys() - _OPTIONS)!r}")
-        if "groups" in options:
-            options["groups"] = wire.groups_message(options["groups"])
-    return wire.build(types_pb2.Query, gallery=self.name, **options)
-
-
-def _add_probes(query: types_pb2.Query, probes: Sequence[Templates], rows: slice) -> None:
+def _request(self: GalleryHandle, kind: Any, options: Any, probes: Sequence[Templates]) -> Any:
+    if options and not options.keys() <= _OPTIONS:
+        raise TypeError(f"unexpected keyword argument {min(options.keys() - _OPTIONS)!r}")
+    if options.get("groups") is not None and not isinstance(options["groups"], types_pb2.Groups):
+        options["groups"] = wire.groups_message(options["groups"])
+    request = kind(query=wire.build(types_pb2.Query, gallery=self.name, **options))
     # Hints tell the server more than the template does, so only an approximate search sends them.
-    approximate = 0 < query.recall < 1 and query.strategy != "exact"
-    query.ClearField("probes")
+    approximate = (options.get("recall") or 1) < 1 and options.get("strategy") != "exact"
     for probe in probes:
-        hints = probe.hints[rows].tobytes() if approximate and probe.hints is not None else None
-        query.probes.add(format_id=probe.format.id, bits=probe.bits[rows].tobytes(), hints=hints)
+        hints = probe.hints.tobytes() if approximate and probe.hints is not None else None
+        request.query.probes.add(format_id=probe.format.id, bits=probe.bits.tobytes(), hints=hints)
+    return request
 
 
 def _one(self: GalleryHandle, method: str, kind: Any, probe: Probe | int, options: Any) -> Operation[Any]:
     def attempt(probes: Sequence[Templates]) -> Operation[Any]:
-        if len(probes[0].bits) != 1:
+        if probes and len(probes[0].bits) != 1:
             raise InvalidInputError(
                 f"expected one probe, received {len(probes[0]):,}; use {method.lower()}_many"
             )
-        _add_probes(request.query, probes, slice(None))
-        return (yield Call(method, request))
-
-    request = kind(query=_query(self, options))
-    if isinstance(probe, int):
-        request.query.MergeFrom(wire.build(types_pb2.Query, enrolment=probe))
+        request = _request(self, kind, options, probes)
+        if isinstance(probe, int):
+            request.query.MergeFrom(wire.build(types_pb2.Query, enrolment=probe))
         return (yield Call(method, request)).result
-    return (yield from with_templates(self, probe, attempt)).result
+
+    return attempt(()) if isinstance(probe, int) else with_templates(self, probe, attempt)
 
 
 def _many(
     self: GalleryHandle, method: str, kind: Any, batch: Probe, options: Any, read: Callable[[Any], R]
 ) -> Operation[list[R]]:
-    query = _query(self, options)
-
-    def requests(probes: Sequence[Templates]) -> Iterator[Any]:
-        probe_bytes = sum(each.format.row_bytes + each.format.symbols for each in probes)
-        step = min((wire.PAYLOAD_BYTES_MAX - query.ByteSize()) // probe_bytes, _MESSAGE_PROBES_MAX)
-        for first in range(0, len(probes[0]) or 1, max(step, 1)):
-            request = kind(query=query)
-            _add_probes(request.query, probes, slice(first, first + max(step, 1)))
-            yield request
-
     def attempt(probes: Sequence[Templates]) -> Operation[list[R]]:
+        room = wire.PAYLOAD_BYTES_MAX - _request(self, kind, options, ()).ByteSize()
+        probe_bytes = sum(each.format.row_bytes + each.format.symbols for each in probes)
+        step, count = max(min(room // probe_bytes, _MESSAGE_PROBES_MAX), 1), len(probes[0])
+        parts = ([each[first : first + step] for each in probes] for first in range(0, count or 1, step))
+        requests = (_request(self, kind, options, part) for part in parts)
         found: list[R] = []
-        bulk = len(probes[0]) > _PROMPT_PROBES_MAX
-        yield Call(
-            method, requests(probes), lambda response: found.extend(map(read, response.results[:])), bulk
-        )
+        bulk = count > _PROMPT_PROBES_MAX
+        yield Call(method, requests, lambda response: found.extend(map(read, response.results[:])), bulk)
         return found
 
-    return (yield from with_templates(self, batch, attempt))
+    return with_templates(self, batch, attempt)
 
 
 def identify(

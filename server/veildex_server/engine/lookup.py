@@ -96,14 +96,12 @@ def search(
     thresholds: Thresholds | None,
 ) -> list[Answer]:
     """One batch. With `thresholds`, only the subjects within them."""
-    found = {
-        place: searcher.search(
-            gallery.collections[place], question, thresholds[place] if thresholds else None, *own
-        )
-        for place, own in probes.items()
-    }
-    if len(found) == 1:
-        return found.popitem()[1]
+    found = {}
+    for place, own in probes.items():
+        threshold = thresholds[place] if thresholds else None
+        found[place] = searcher.search(gallery.collections[place], question, threshold, *own)
+        if len(probes) == 1:
+            return found[place]
     rows = zip(*found.values(), strict=True)
     return [_merge(gallery, dict(zip(found, answers, strict=True)), question.keep) for answers in rows]
 

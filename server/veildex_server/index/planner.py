@@ -53,9 +53,10 @@ class Plan(NamedTuple):
 
 
 @lru_cache(4096)
-def _ranges(index: int, count: int, bits: int, batched: bool) -> Ints:
+def _ranges(index: int, count: int, bits: int, small: bool) -> Ints:
+    """Stripes, or for an exact batch parts of them. A sieve reads too little to repay so many ranges."""
     stripe_rows = step = planes.stripe_shape(count, bits)[0]
-    if batched:
+    if small:
         step = max(_SHARED_RANGE_BYTES * 8 // bits // VECTOR_LANES, 4) * VECTOR_LANES
     firsts = (np.arange(0, count, stripe_rows)[:, None] + np.arange(0, stripe_rows, step)).ravel()
     firsts = firsts[firsts < count]
@@ -105,7 +106,7 @@ def _make(
         if tree_ns is not None:
             forests.append(index)
         elif forced != "bins":
-            ranges.append(_ranges(index, count, format.bits, batched))
+            ranges.append(_ranges(index, count, format.bits, batched and scan == "exact"))
         if tree_ns is not None or (segment.block and scan == "sieve"):
             approximate[scan if tree_ns is None else "tree"] += count
         probe_ns += tree_ns or count * (row_ns if segment.block else need.row_ns / 2)

@@ -107,7 +107,8 @@ class Searcher:
                 f"malformed hints: the bands must end after {made.band_ends.tolist()} symbols; "
                 "make probes with Protector.probe, or send no hints"
             )
-        arguments, failures = (*made[:5], probes, hints, picks, shared, tallies), list[BaseException]()
+        failures: list[BaseException]
+        arguments, failures = (*made[:5], probes, hints, picks, shared, tallies), []
         self._running.append(None)
         try:
             for thread in range(1, threads):
@@ -126,9 +127,9 @@ def _answers(made: Plan, numbers: list[int], texts: list[str]) -> list[Answer]:
     exact, strategy = made.strategy == "exact", made.strategy
     while at < len(numbers):
         end = at + 3 + 2 * numbers[at]
-        hits = [
-            new(Hit, (numbers[i + 1], next_text(), numbers[i], next_text())) for i in range(at + 3, end, 2)
-        ]
+        hits = []
+        for i in range(at + 3, end, 2):
+            hits.append(new(Hit, (numbers[i + 1], next_text(), numbers[i], next_text())))
         # An exact search decides on every row, though it need not read them all.
         compared = made.visible if exact else min(numbers[at + 1], made.visible)
         answers.append(new(Answer, (hits, compared, numbers[at + 2], strategy)))

@@ -61,6 +61,6 @@ def inner(function: Function) -> Function:
     return cast(Function, numba.njit(_nrt=False, **_PART)(function))
 
 
-def view(function: Function) -> Function:
-    """A part of a kernel that returns a view of an array, which Numba does not let `inner` do."""
+def inline(function: Function) -> Function:
+    """A small part of a kernel, always inlined. Unlike `inner`, it may return a view of an array."""
     return cast(Function, numba.njit(_nrt=True, forceinline=True, **_PART)(function))

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from veildex_server.kernels.jit import Bytes, Ints, Words, inner, view
-from veildex_server.kernels.machine import array_at, prefetch
+from veildex_server.kernels.jit import Bytes, Ints, Words, inline, inner
+from veildex_server.kernels.machine import array_at, prefetch_far
 from veildex_server.kernels.rows import distance
 from veildex_server.kernels.texts import compare
 
@@ -69,7 +69,7 @@ class Probe(NamedTuple):
     tally: Ints
 
 
-@view
+@inline
 def text_of(texts: Any, count: int, row: int) -> Bytes:
     """A row's entry with its NUL. The clamps keep a file that rots while mapped from leading us astray."""
     code = min(array_at(texts.codes, count, np.uint32)[row], texts.entries - 1) if texts.entries > 1 else 0
@@ -85,7 +85,7 @@ def unpack(key: int) -> tuple[int, int, int]:
     return key >> 48, key >> 32 & 0xFFFF, key & 0xFFFFFFFF
 
 
-@view
+@inline
 def _subject_of(segments: Any, key: int) -> Bytes:
     _, index, row = unpack(key)
     return text_of(segments[index].subjects, segments[index].count, row)
@@ -149,7 +149,7 @@ def is_hidden(segment: Any, row: int) -> bool:
 @inner
 def prefetch_row(segment: Any, row: int, words: int) -> None:
     for byte in range(0, min(words * 8, 512), 64):
-        prefetch(segment.rows + row * words * 8 + byte)
+        prefetch_far(segment.rows + row * words * 8 + byte)
 
 
 @inner

@@ -4,6 +4,7 @@ Loads and stores by address escape every bounds check. Their callers say why the
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -11,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, register_model
 
-from veildex_server.kernels.jit import view
+from veildex_server.kernels.jit import inline
 
 VECTOR_BYTES = 64
 VECTOR_LANES = 512
@@ -62,11 +63,11 @@ def _splat(builder: Any, word: Any) -> Any:
     return vector
 
 
-def _prefetch(builder: Any, address: Any) -> None:
+def _prefetch(builder: Any, address: Any, nearness: int = 3) -> None:
     pointer = ir.IntType(8).as_pointer()
     kind = ir.FunctionType(ir.VoidType(), [pointer, _I32, _I32, _I32])
     hint = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-    builder.call(hint, [builder.inttoptr(address, pointer), _I32(0), _I32(3), _I32(1)])
+    builder.call(hint, [builder.inttoptr(address, pointer), _I32(0), _I32(nearness), _I32(1)])
 
 
 def _word_at(builder: Any, address: Any) -> Any:
@@ -77,6 +78,7 @@ load = _operation(_LANES, _INT)(_load)
 store = _operation(types.void, _INT, _LANES)(_store)
 splat = _operation(_LANES, _INT)(_splat)
 prefetch = _operation(types.void, _INT)(_prefetch)  # Never faults, whatever the address.
+prefetch_far = _operation(types.void, _INT)(partial(_prefetch, nearness=2))  # More can be under way.
 xor = _operation(_LANES, _LANES, _LANES)(ir.IRBuilder.xor)
 both = _operation(_LANES, _LANES, _LANES)(ir.IRBuilder.and_)
 either = _operation(_LANES, _LANES, _LANES)(ir.IRBuilder.or_)
@@ -95,11 +97,12 @@ def atomic_add(builder: Any, address: Any, amount: Any) -> Any:
     return builder.atomic_rmw("add", _word_at(builder, address), amount, "seq_cst")
 
 
-@_operation(_INT, _LANES)
-def words_with_zeros(builder: Any, lanes: Any) -> Any:
-    """A bit for each 64-lane word that is not all ones."""
+@_operation(types.void, _INT, _LANES)
+def mark_words_with_zeros(builder: Any, address: Any, lanes: Any) -> None:
+    """Store a byte with a bit for each 64-lane word that is not all ones."""
     differs = builder.icmp_unsigned("!=", lanes, ir.Constant(_VECTOR, [-1] * _VECTOR.count))
-    return builder.zext(builder.bitcast(differs, ir.IntType(_VECTOR.count)), _I64)
+    byte = ir.IntType(_VECTOR.count)
+    builder.store(builder.bitcast(differs, byte), builder.inttoptr(address, byte.as_pointer()))
 
 
 @_operation(_PASS, _INT)
@@ -117,9 +120,9 @@ def _add(builder: Any, counter: Any, vector_of: Callable[[int], Any]) -> Any:
         if level < 0:
             return vector_of(first)
         a, b = carry_of(level - 1, first), carry_of(level - 1, first + (1 << level))
-        digit, partial = digits[level], builder.xor(digits[level], a)
-        digits[level] = builder.xor(partial, b)
-        return builder.or_(builder.and_(digit, a), builder.and_(partial, b))
+        digit, half = digits[level], builder.xor(digits[level], a)
+        digits[level] = builder.xor(half, b)
+        return builder.or_(builder.and_(digit, a), builder.and_(half, b))
 
     carry = carry_of(3, 0)
     for place, digit in zip(places, digits, strict=True):
@@ -149,6 +152,6 @@ def add_cached_planes(builder: Any, planes: Any, flip: Any, offset: Any, counter
     return _add(builder, counter, vector_of)
 
 
-@view
+@inline
 def array_at(address: int, shape: Any, dtype: Any) -> Any:
     return numba.carray(_pointer(address), shape, dtype)

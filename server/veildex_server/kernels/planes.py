@@ -9,11 +9,11 @@ Every filter counts, for each row, the chosen symbols in which it differs from t
 in full the rows whose count stays within a bound. Only the symbols and the bound differ.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from veildex_server.kernels.jit import INT, Ints, Words, inner, kernel, signed, writes
+from veildex_server.kernels.jit import INT, Ints, Words, inline, inner, kernel, signed, writes
 from veildex_server.kernels.job import BITS_READ, SCANNED, Probe, compare_rows, is_hidden, prefetch_row
 from veildex_server.kernels.machine import (
     PASS_PLANES,
@@ -25,13 +25,13 @@ from veildex_server.kernels.machine import (
     either,
     load,
     lowest_bit,
+    mark_words_with_zeros,
     pass_at,
     peek,
     popcount,
     prefetch,
     splat,
     store,
-    words_with_zeros,
     xor,
 )
 from veildex_server.kernels.rows import ROWS, bit_of
@@ -43,7 +43,7 @@ _PLANES_ROWS_MIN = 64  # a shorter range is quicker row by row
 
 # A thread's scratch memory, as offsets in words. It starts zeroed, on a cache line.
 _PLANE_WORDS = STRIPE_ROWS_MAX // 64 + 8
-_PLANES, _FLIPS, _AHEAD, _SURVIVORS = (part * PASS_PLANES for part in range(4))
+_PLANES, _FLIPS, _AHEAD, _MARKS, _SURVIVORS = (part * PASS_PLANES for part in range(5))
 _ZEROS = _SURVIVORS + _SURVIVORS_MAX + VECTOR_LANES
 _MISMATCHES = _ZEROS + _PLANE_WORDS
 _COUNTERS = _MISMATCHES + PASS_PLANES * _PLANE_WORDS
@@ -108,13 +108,27 @@ def slice_stripe(rows: Words, bits: int, planes: Words) -> None:
                         planes[plane, (first >> 6) + part] = square[bit * 8 + part]
 
 
+class _Range(NamedTuple):
+    """Some whole vectors of one stripe, and how to count on them."""
+
+    start: int  # the address in the first plane,
+    weights: int  # in the first plane of the weights,
+    hidden: int  # and in the bitmap of hidden rows, or 0
+    length: int  # in bytes of a plane
+    plane_bytes: int
+    stripe_bytes: int
+    memory: int  # the scratch's address
+    bound: int
+    weight_sign: int
+    weight_digits: int
+    depth: int  # A counter has so many digits, and then its overflow, which sticks.
+
+
 @inner
-def _mark_mismatches(
-    probe: Probe, symbol: int, after: int, start: int, plane_bytes: int, length: int, to: int
-) -> None:
+def _mark_mismatches(probe: Probe, span: _Range, symbol: int, after: int, to: int) -> None:
     """Write a plane that has a 1 where a row's symbol is not the probe's; `after` is the next symbol."""
-    symbol_bits = probe.settings.symbol_bits
-    first = start + symbol * symbol_bits * plane_bytes
+    symbol_bits, plane_bytes, length = probe.settings.symbol_bits, span.plane_bytes, span.length
+    first = span.start + symbol * symbol_bits * plane_bytes
     value = 0
     for bit in range(symbol_bits):
         value |= bit_of(probe.words, symbol * symbol_bits + bit) << bit
@@ -133,6 +147,127 @@ def _mark_mismatches(
         store(to + offset, differs)
 
 
+@inline
+def _start_counter(span: _Range, offset: int, counter: int) -> None:
+    """Set a counter, with its row's weight added, to overflow just past the bound."""
+    bias, carry = (1 << span.depth) - 1 - span.bound, splat(0)
+    if span.weight_digits:
+        for level in range(span.depth):
+            digit, weight = splat(-(bias >> level & 1)), splat(0)
+            if level < span.weight_digits:
+                at = span.weights + level * span.plane_bytes + offset
+                prefetch(at + _AHEAD_BYTES)
+                weight = xor(load(at), splat(span.weight_sign >> 1))
+            partial = xor(digit, weight)
+            store(counter + level * VECTOR_BYTES, xor(partial, carry))
+            carry = either(both(digit, weight), both(partial, carry))
+    else:
+        for level in range(span.depth):
+            store(counter + level * VECTOR_BYTES, splat(-(bias >> level & 1)))
+    store(
+        counter + span.depth * VECTOR_BYTES,
+        either(carry, load(span.hidden + offset)) if span.hidden else carry,
+    )
+
+
+@inline
+def _carry_on(span: _Range, offset: int, counter: int, carry: Any) -> int:
+    """Add a carry to a counter's high digits, and mark its words that still have a survivor.
+
+    Returns the next counter.
+    """
+    end = counter + span.depth * VECTOR_BYTES
+    for at in range(counter + 4 * VECTOR_BYTES, end, VECTOR_BYTES):
+        digit = load(at)
+        store(at, xor(digit, carry))
+        carry = both(digit, carry)
+    overflow = either(load(end), carry)
+    store(end, overflow)
+    mark_words_with_zeros(span.memory + 8 * _MARKS + (offset >> 6), overflow)
+    return end + VECTOR_BYTES
+
+
+@inner
+def _add_cached(span: _Range, starts: bool) -> None:
+    planes, flip = pass_at(span.memory + 8 * _PLANES), splat(-(span.weight_sign > 0))
+    counter = span.memory + 8 * _COUNTERS
+    for offset in range(0, span.length, VECTOR_BYTES):
+        if starts:
+            _start_counter(span, offset, counter)
+        counter = _carry_on(span, offset, counter, add_cached_planes(planes, flip, offset, counter))
+
+
+@inner
+def _add_streamed(span: _Range, starts: bool, low: int, high: int) -> None:
+    planes, flips = pass_at(span.memory + 8 * _PLANES), pass_at(span.memory + 8 * _FLIPS)
+    ahead, counter = pass_at(span.memory + 8 * _AHEAD), span.memory + 8 * _COUNTERS + low * (span.depth + 1)
+    for offset in range(low, high, VECTOR_BYTES):
+        if starts:  # Here rather than in a loop of its own, it is done while the planes arrive.
+            _start_counter(span, offset, counter)
+        counter = _carry_on(span, offset, counter, add_planes(planes, flips, ahead, offset, counter))
+
+
+@inner
+def _count(probe: Probe, span: _Range, symbols: Any, passes: int, cached: bool, scratch: Ints) -> None:
+    """Add each row's mismatches in `symbols` to its counter. Unused slots of a pass take a plane of zeros."""
+    memory, width = span.memory, len(symbols)
+    step = max((width + passes - 1) // passes, 1)  # Even passes keep the memory evenly busy.
+    reach = min(_AHEAD_BYTES * PASS_PLANES // step & -VECTOR_BYTES, span.length)
+    for first in range(0, passes * step, step):
+        used = min(step, width - first)
+        for slot in range(PASS_PLANES):
+            plane, own_flip = memory + 8 * _ZEROS, 0
+            if slot < used and probe.settings.symbol_bits == 1:
+                plane = span.start + symbols[first + slot] * span.plane_bytes
+                own_flip = 0 if cached else -bit_of(probe.words, symbols[first + slot])
+            elif slot < used:
+                plane = memory + 8 * (_MISMATCHES + slot * _PLANE_WORDS)
+                _mark_mismatches(
+                    probe, span, symbols[first + slot], symbols[min(first + slot + 1, width - 1)], plane
+                )
+            scratch[_PLANES + slot], scratch[_FLIPS + slot] = plane, own_flip
+            scratch[_AHEAD + slot] = plane + reach
+        if cached:
+            _add_cached(span, first == 0)
+            continue
+        turn, last = span.length - reach, first + step >= width
+        _add_streamed(span, first == 0, signed(0), turn)
+        for slot in range(
+            min(step, width)
+        ):  # Near the planes' end, prefetch the start of the next pass or stripe.
+            symbol = symbols[slot if last else min(first + step + slot, width - 1)]
+            scratch[_AHEAD + slot] = span.start + last * span.stripe_bytes + symbol * span.plane_bytes - turn
+        _add_streamed(span, first == 0, turn, span.length)
+
+
+@inner
+def _compare_survivors(probe: Probe, index: int, span: _Range, first: int, end: int, scratch: Ints) -> None:
+    segment, step, words = probe.segments[index], (span.depth + 1) * VECTOR_BYTES, len(probe.words)
+    overflows, vectors, held = (
+        span.memory + 8 * _COUNTERS + step - VECTOR_BYTES,
+        span.length // VECTOR_BYTES,
+        0,
+    )
+    for group in range(0, vectors, 8):
+        open_words = scratch[_MARKS + (group >> 3)]
+        if vectors - group < 8:
+            open_words &= (1 << 8 * (vectors - group)) - 1
+        while open_words:
+            word = 8 * group + lowest_bit(open_words)
+            open_words &= open_words - 1
+            lanes = ~peek(overflows + (word >> 3) * step + 8 * (word & 7))
+            while lanes:
+                row = (first & -VECTOR_LANES) + 64 * word + lowest_bit(lanes)
+                lanes &= lanes - 1
+                prefetch_row(segment, row, words)
+                scratch[_SURVIVORS + held] = row
+                held += first <= row < end
+            if held >= _SURVIVORS_MAX:
+                compare_rows(probe, index, scratch[_SURVIVORS : _SURVIVORS + held])
+                held = 0
+    compare_rows(probe, index, scratch[_SURVIVORS : _SURVIVORS + held])
+
+
 @inner
 def _filter(
     probe: Probe, index: int, first: int, end: int, symbols: Any, bound: int, weight_sign: int, scratch: Ints
@@ -142,92 +277,32 @@ def _filter(
     With `weight_sign` 1 a row's half weight counts towards the bound too, and with -1 its complement.
     """
     segment, bits, symbol_bits = probe.segments[index], probe.settings.bits, probe.settings.symbol_bits
-    plane_bytes, memory = segment.plane_bytes, signed(scratch.ctypes.data)
-    weight_digits = _bit_length(bits >> 1)
-    stripe_bytes = (bits + weight_digits) * plane_bytes
-    base_row = first - first % VECTOR_LANES
-    start = (
-        segment.planes + base_row // segment.stripe_rows * stripe_bytes + base_row % segment.stripe_rows // 8
-    )
+    weight_digits, base_row = _bit_length(bits >> 1), first & -VECTOR_LANES
+    stripe, stripe_bytes = base_row // segment.stripe_rows, (bits + weight_digits) * segment.plane_bytes
+    start = segment.planes + stripe * stripe_bytes + (base_row - stripe * segment.stripe_rows) // 8
     length = (end - base_row + VECTOR_LANES - 1) // VECTOR_LANES * VECTOR_BYTES
-    weights, hidden = start + bits * plane_bytes, segment.hidden and segment.hidden + base_row // 8
     weight_digits *= abs(weight_sign)
-    width, survivors, reach = len(symbols), 0, min(_AHEAD_BYTES, length)
-    passes = max((width + PASS_PLANES - 1) // PASS_PLANES, 1)
+    passes = max((len(symbols) + PASS_PLANES - 1) // PASS_PLANES, 1)
     # Planes of mismatches are in the cache, and so is a range that a batch shares.
     cached = symbol_bits > 1 or (weight_sign != 0 and probe.settings.batched != 0)
     if cached and weight_sign > 0:
-        bound += passes * PASS_PLANES - width  # The padding is inverted with the rest, and counts.
-    # A counter starts so that it overflows just past the bound. The overflow, its last vector, sticks.
-    depth = max(4, weight_digits, _bit_length(bound))
-    bias, overflow_at = (1 << depth) - 1 - bound, depth * VECTOR_BYTES
-
-    for number in range(passes):
-        for slot in range(PASS_PLANES):
-            pick = number * PASS_PLANES + slot
-            plane, flip = memory + 8 * _ZEROS, 0
-            if pick < width and symbol_bits == 1:
-                plane, flip = start + symbols[pick] * plane_bytes, -bit_of(probe.words, symbols[pick])
-            elif pick < width:
-                plane = memory + 8 * (_MISMATCHES + slot * _PLANE_WORDS)
-                after = symbols[min(pick + 1, width - 1)]
-                _mark_mismatches(probe, symbols[pick], after, start, plane_bytes, length, plane)
-            scratch[_PLANES + slot], scratch[_FLIPS + slot] = plane, flip
-            scratch[_AHEAD + slot] = plane + reach
-        planes, flips = pass_at(memory + 8 * _PLANES), pass_at(memory + 8 * _FLIPS)
-        counter = memory + 8 * _COUNTERS
-
-        for low, high in ((0, length - reach), (length - reach, length)):
-            if high == length and not cached:  # Near the planes' end, prefetch the next pass's start.
-                wrap = number + 1 == passes
-                for slot in range(min(PASS_PLANES, width)):
-                    pick = slot if wrap else min((number + 1) * PASS_PLANES + slot, width - 1)
-                    scratch[_AHEAD + slot] = start + wrap * stripe_bytes + symbols[pick] * plane_bytes - low
-            ahead = pass_at(memory + 8 * _AHEAD)
-            for offset in range(low, high, VECTOR_BYTES):
-                if number == 0:
-                    carry = splat(0)
-                    for level in range(depth):
-                        digit = splat(-(bias >> level & 1))
-                        weight = splat(0)
-                        if level < weight_digits:
-                            at = weights + level * plane_bytes + offset
-                            prefetch(at + _AHEAD_BYTES)
-                            weight = xor(load(at), splat(weight_sign >> 1))
-                        partial = xor(digit, weight)
-                        store(counter + level * VECTOR_BYTES, xor(partial, carry))
-                        carry = either(both(digit, weight), both(partial, carry))
-                    store(counter + overflow_at, either(carry, load(hidden + offset)) if hidden else carry)
-
-                if cached:
-                    carry = add_cached_planes(planes, splat(-(weight_sign > 0)), offset, counter)
-                else:
-                    carry = add_planes(planes, flips, ahead, offset, counter)
-                for at in range(counter + 4 * VECTOR_BYTES, counter + overflow_at, VECTOR_BYTES):
-                    digit = load(at)
-                    store(at, xor(digit, carry))
-                    carry = both(digit, carry)
-                overflow = either(load(counter + overflow_at), carry)
-                store(counter + overflow_at, overflow)
-
-                open_words = words_with_zeros(overflow) if number + 1 == passes else 0
-                while open_words:
-                    word = lowest_bit(open_words)
-                    open_words &= open_words - 1
-                    lanes = ~peek(counter + overflow_at + 8 * word)
-                    while lanes:
-                        row = base_row + offset * 8 + word * 64 + lowest_bit(lanes)
-                        lanes &= lanes - 1
-                        if first <= row < end:
-                            prefetch_row(segment, row, len(probe.words))
-                            scratch[_SURVIVORS + survivors] = row
-                            survivors += 1
-                    if survivors >= _SURVIVORS_MAX:
-                        compare_rows(probe, index, scratch[_SURVIVORS : _SURVIVORS + survivors])
-                        survivors = 0
-                counter += overflow_at + VECTOR_BYTES
-    compare_rows(probe, index, scratch[_SURVIVORS : _SURVIVORS + survivors])
-    probe.tally[BITS_READ] += (end - first) * (width * symbol_bits + weight_digits)
+        bound += passes * PASS_PLANES - len(symbols)  # The unused slots are inverted too, and count.
+    span = _Range(
+        start,
+        start + bits * segment.plane_bytes,
+        segment.hidden and segment.hidden + base_row // 8,
+        length,
+        segment.plane_bytes,
+        stripe_bytes,
+        signed(scratch.ctypes.data),
+        bound,
+        weight_sign,
+        weight_digits,
+        max(4, weight_digits, _bit_length(bound)),
+    )
+    _count(probe, span, symbols, passes, cached, scratch)
+    _compare_survivors(probe, index, span, first, end, scratch)
+    probe.tally[BITS_READ] += (end - first) * (len(symbols) * symbol_bits + weight_digits)
 
 
 @inner
@@ -264,10 +339,7 @@ def scan(probe: Probe, index: int, first: int, end: int, filters: Any, picks: An
             # same holds for zeros with the weights swapped. So the rarer half of the planes decides, and
             # a part of that half gives a lower bound.
             rarer = min(weight, bits - weight)
-            at, width = (
-                EXACT,
-                min(max(rarer - chosen.skipped + 3, 0) & ~7, rarer) if chosen.skipped else rarer,
-            )
+            at, width = EXACT, max(rarer - chosen.skipped, 0)
             if rarer == weight:
                 bound, sign = (radius + weight) >> 1, 1
             else:

@@ -11,12 +11,14 @@ import json
 import mmap
 import struct
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from veildex_server.storage import disk
 from veildex_server.storage.damage import require
 
 HEADER = struct.Struct("<8sQQQ32s")
@@ -47,7 +49,10 @@ def write(file: IO[bytes], facts: Any, sections: Mapping[str, Section]) -> None:
 
     def add(data: Any) -> int:
         digest.update(data)
-        return file.write(data)
+        # Written a whole huge page at a time, a file is cached and mapped in such pages.
+        rest = memoryview(data).cast("B") if len(data) else b""
+        cuts = [0, *range(-size % disk.HUGE_PAGE_BYTES, len(rest), disk.HUGE_PAGE_BYTES), len(rest)]
+        return sum(file.write(rest[start:end]) for start, end in pairwise(cuts))
 
     for name, section in sections.items():
         start = size

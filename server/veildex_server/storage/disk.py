@@ -12,6 +12,7 @@ import lmdb
 
 from veildex.errors import DiskFullError, StorageError
 
+HUGE_PAGE_BYTES = 1 << 21
 _FULL_BELOW_BYTES = 1 << 20
 _FULL = "the data folder's disk is full; free some room and try again"
 
@@ -49,7 +50,7 @@ def private(path: str, flags: int) -> int:
 @contextmanager
 def new_file(path: Path) -> Iterator[IO[bytes]]:
     """Create, fill and sync a file, or leave none. Its folder is still to be synced."""
-    with open(path, "xb", opener=private) as file:
+    with open(path, "xb", HUGE_PAGE_BYTES, opener=private) as file:
         try:
             failpoint("file.before_write")
             yield file
