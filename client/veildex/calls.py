@@ -17,7 +17,9 @@ T = TypeVar("T")
 
 class Call(NamedTuple):
     method: str
-    request: Any  # a message, or an iterable of them where the method takes a stream
+    # A message, or an iterator of them. A lone message to a method that streams gets a lone answer:
+    # that is the same on the wire, and spares gRPC a thread or two.
+    request: Any
     sink: Callable[[Any], object] | None = None  # gets each answer where the method returns a stream
     lengthy: bool = False  # It takes as long as its data is large, so it has no default deadline.
 

@@ -5,11 +5,13 @@ import json
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import grpc
+from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from veildex import errors, limits, wire
@@ -141,6 +143,7 @@ class _Requests:
 
 class _Remote:
     _channels: Any
+    _closed = False
 
     def __init__(self, address: str, token: str | None, timeout_s: float | None, tls: Tls | None) -> None:
         if not is_loopback(address) and not tls:
@@ -160,12 +163,11 @@ class _Remote:
             self._channel = self._channels.secure_channel(target, _credentials(tls), options)
         else:
             self._channel = self._channels.insecure_channel(target, options)
-        self._stubs = {name: self._stub(method) for name, method in wire.METHODS.items()}
+        self._stubs = cache(self._stub)
 
-    def _stub(self, method: Any) -> Any:
-        kind = "_".join(
-            "stream" if streams else "unary" for streams in (method.client_streaming, method.server_streaming)
-        )
+    def _stub(self, name: str, sends_stream: bool, gets_stream: bool) -> Any:
+        method = wire.METHODS[name]
+        kind = "_".join("stream" if streams else "unary" for streams in (sends_stream, gets_stream))
         return getattr(self._channel, kind)(
             f"/{method.containing_service.full_name}/{method.name}",
             request_serializer=GetMessageClass(method.input_type).SerializeToString,
@@ -176,13 +178,14 @@ class _Remote:
     def _start(self, call: Call) -> tuple[Any, _Requests | None]:
         if os.getpid() != self._process:
             raise errors.UnavailableError(_FORKED)
-        if not self._stubs:
+        if self._closed:
             raise errors.UnavailableError("the client is closed")
         stream = _Requests(call.request) if isinstance(call.request, Iterator) else None
         timeout = None if call.lengthy else self._timeout_s
         try:
             request = iter(stream) if stream else call.request
-            return self._stubs[call.method](request, timeout=timeout, metadata=self._metadata), stream
+            stub = self._stubs(call.method, not isinstance(request, Message), bool(call.sink))
+            return stub(request, timeout=timeout, metadata=self._metadata), stream
         except grpc.RpcError as error:
             raise self._failure(error, stream) from None
 
@@ -190,7 +193,7 @@ class _Remote:
         return (stream and stream.failure) or _translated(error, self._address)
 
     def close(self) -> Any:
-        self._stubs = {}
+        self._closed = True
         return self._channel.close() if os.getpid() == self._process else None
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from veildex import wire
 from veildex.calls import Call
 from veildex.errors import UnavailableError, VeildexError
 from veildex_server.engine.engine import Engine
@@ -15,6 +16,9 @@ from veildex_server.rpc.tokens import Tokens
 from veildex_server.storage.backup import restore
 
 __all__ = ["EmbeddedTransport", "restore"]
+
+
+_STREAMING = {name for name, method in wire.METHODS.items() if method.client_streaming}
 
 
 def _detached(error: VeildexError) -> VeildexError:
@@ -53,6 +57,9 @@ class EmbeddedTransport:
         self._check()
         serve = getattr(self._service, call.method, None) or getattr(self._tokens, call.method)
         try:
+            if call.method in _STREAMING and not isinstance(call.request, Iterator):
+                answer = serve(iter([call.request]), self._check)
+                return list(answer).pop() if isinstance(answer, Iterator) else answer
             answer = serve(call.request, self._check)
         except VeildexError as error:
             raise _detached(error) from None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
+from itertools import chain
 from typing import Any
 
 from veildex import limits, names, wire
@@ -68,7 +69,11 @@ def _send(
         yield request
 
     enrolments: list[int] = []
-    yield Call("Enrol", requests(), lambda response: enrolments.extend(response.enrolments[:]), bulk)
+    stream = requests()
+    if not bulk and (first := next(stream)).total_rows:
+        return list((yield Call("Enrol", first)).enrolments)
+    stream = stream if bulk else chain([first], stream)
+    yield Call("Enrol", stream, lambda response: enrolments.extend(response.enrolments[:]), bulk)
     return enrolments
 
 
@@ -234,4 +239,5 @@ def delete(self: GalleryHandle, *subjects: str, missing_ok: bool = False) -> Ope
     ]
     requests = [wire.build(pb.DeleteSubjectsRequest, subjects=part, **header) for part in parts or [()]]
     requests[-1].total_rows = len(subjects)
-    return int((yield Call("DeleteSubjects", iter(requests), lengthy=len(requests) > 1)).deleted)
+    bulk = len(requests) > 1
+    return int((yield Call("DeleteSubjects", iter(requests) if bulk else requests[0], lengthy=bulk)).deleted)

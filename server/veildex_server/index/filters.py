@@ -18,7 +18,7 @@ from veildex_server.kernels.machine import PASS_PLANES
 
 _PLANE_NS = 0.003  # for each row, streamed from memory
 _CACHED_PLANE_NS = 0.0016  # for each row, when a batch shares the planes
-_ROW_NS, _LINE_NS, _SYMBOL_WORD_NS = 7.0, 2.5, 0.4  # to fetch and compare one survivor
+_ROW_NS, _LINE_NS, _SYMBOL_WORD_NS = 4.0, 5.5, 0.4  # to fetch and compare one survivor
 _LEAF_NS = 70.0
 _LEAF_CROWDING = 1.5  # Faces are not uniform, so the likely leaves are fuller than the average.
 _LEAVES_MAX = 1 << 17

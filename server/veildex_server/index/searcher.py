@@ -20,7 +20,7 @@ from veildex_server.kernels.jit import Bytes, Ints, Words
 from veildex_server.kernels.planes import SCRATCH_WORDS
 from veildex_server.storage.state import Collection
 
-_HELPER_NS_MIN = 100_000  # of work for each thread; waking one takes half of that
+_HELPER_NS_MIN = 40_000  # of work for each thread, which is what waking one takes
 _BATCH_PROBES_MIN = 8
 _POLL_S = 1e-4
 
@@ -47,6 +47,7 @@ class Searcher:
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or usable_cores()
         self._jobs: SimpleQueue[tuple[Plan, tuple[Any, ...], int, list[BaseException]] | None] = SimpleQueue()
+        self._bell = np.zeros(1, np.int64)
         self._scratches: deque[Ints] = deque()
         self._running: list[None] = []  # Its length counts the searches, with no lock.
         self._helpers = [
@@ -67,7 +68,7 @@ class Searcher:
         except IndexError:
             memory = np.zeros(SCRATCH_WORDS + 8, np.int64)
             scratch = memory[-memory.ctypes.data % 64 // 8 :]
-        done = kernels.work(*arguments, scratch, thread)  # type: ignore[call-arg]
+        done = kernels.work(*arguments, self._bell, scratch, thread)  # type: ignore[call-arg]
         self._scratches.append(scratch)
         return done
 

@@ -232,9 +232,7 @@ def _count(probe: Probe, span: _Range, symbols: Any, passes: int, cached: bool, 
             continue
         turn, last = span.length - reach, first + step >= width
         _add_streamed(span, first == 0, signed(0), turn)
-        for slot in range(
-            min(step, width)
-        ):  # Near the planes' end, prefetch the start of the next pass or stripe.
+        for slot in range(min(step, width)):  # Near the end, prefetch the next pass or stripe.
             symbol = symbols[slot if last else min(first + step + slot, width - 1)]
             scratch[_AHEAD + slot] = span.start + last * span.stripe_bytes + symbol * span.plane_bytes - turn
         _add_streamed(span, first == 0, turn, span.length)

@@ -35,6 +35,7 @@ from veildex_server.kernels.rows import ROWS, digest, mix
 # The words that the threads share: tasks claimed, tasks done, and from the next cache line each radius.
 _CLAIMED, _DONE, _RADII = 0, 1, 8
 _SPINS_MAX = 50_000  # a few hundred microseconds: the time that another thread's last task should take
+_LINGER_SPINS = 25_000  # about 100 microseconds
 _ROWS_FOR_A_LEAF = 64  # a tree that needs more leaves than the block's rows over this gives way to a scan
 _LEAVES_MIN = 8192
 
@@ -158,7 +159,7 @@ def _walk_bins(probe: Probe, order: Ints, filters: Any, picks: Any, scratch: Int
 
 @kernel(
     *(_SETTINGS, _SEGMENTS, reads(FILTER), reads(np.int64, 2), reads(np.int64), ROWS, _HINTS),
-    *(writes(np.int16, 2), writes(np.int64), _TALLIES, writes(np.int64), INT),
+    *(writes(np.int16, 2), writes(np.int64), _TALLIES, writes(np.int64), writes(np.int64), INT),
 )
 def work(
     settings: Any,
@@ -171,14 +172,18 @@ def work(
     picks: Any,
     shared: Ints,
     tallies: Ints,
+    bell: Ints,
     scratch: Ints,
     thread: int,
 ) -> bool:
-    """Do tasks until none is left, and return whether all are done. Thread 0 waits briefly for that.
+    """Do tasks until none is left, and return whether all are done. It waits briefly for that.
 
     `ranges` has rows of (segment, first row, end row); `forests` lists the segments to search by tree.
+    Thread 0 rings `bell` as it starts. A helper that is done listens for it for a moment, since being
+    woken from sleep would cost it, and the next caller, a tenth of a search.
     """
     job, counters = settings[0], signed(shared.ctypes.data)
+    rung = atomic_add(signed(bell.ctypes.data), thread == 0)
     walks = len(probes) * (1 if job.max_bins else len(forests))
     batch = np.empty(2 * forest.BATCH_ROWS, np.int64)
     task = atomic_add(counters + 8 * _CLAIMED, 1)
@@ -210,8 +215,11 @@ def work(
                         scan(probe, index, signed(0), segment.count, filters, picks[number], scratch)
         atomic_add(counters + 8 * _DONE, 1)
         task = atomic_add(counters + 8 * _CLAIMED, 1)
-    for _ in range(1 if thread else _SPINS_MAX):
+    for _ in range(_SPINS_MAX):
         if atomic_add(counters + 8 * _DONE, 0) == walks + len(ranges):
+            for _ in range(_LINGER_SPINS if thread else 0):
+                if atomic_add(signed(bell.ctypes.data), 0) != rung:
+                    break
             return True
     return False
 

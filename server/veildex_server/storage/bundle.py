@@ -49,6 +49,8 @@ def write(file: IO[bytes], facts: Any, sections: Mapping[str, Section]) -> None:
 
     def add(data: Any) -> int:
         digest.update(data)
+        if isinstance(file, io.BytesIO):
+            return file.write(data)
         # Written a whole huge page at a time, a file is cached and mapped in such pages.
         rest = memoryview(data).cast("B") if len(data) else b""
         cuts = [0, *range(-size % disk.HUGE_PAGE_BYTES, len(rest), disk.HUGE_PAGE_BYTES), len(rest)]

@@ -46,7 +46,9 @@ class Texts:
         first = columns[0]
         if len(columns) == 1:
             return first
-        if all(column.entries == 1 and column.data.data == first.data.data for column in columns):
+        if first.entries == 1 and all(
+            c.data is first.data or c.data.data == first.data.data for c in columns
+        ):
             return cls(zero_codes(sum(map(len, columns))), first.offsets, first.data, True)
         codes, offsets, entries, size = [], [first.offsets[:1]], 0, 0
         for column in columns:
