@@ -22,7 +22,7 @@ MESSAGE_BYTES_MAX = 4 << 20
 STAGED_ROWS_MAX = 1 << 24  # templates in one enrolment, or subjects in one delete
 STAGED_TEXT_BYTES_MAX = 2 << 30  # of ids, groups and attributes in one enrolment
 IF_NEW_SUBJECTS_MAX = 200  # in one message; the client splits a larger batch
-PAGE_SUBJECTS_MAX = 1000
+PAGE_SUBJECTS_MAX = 10_000
 CALIBRATION_PROBES_MAX = 1_000_000
 
 

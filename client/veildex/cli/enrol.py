@@ -121,7 +121,8 @@ def enrol(
         outcome: dict[str, Any] = {"gallery": gallery.name, "rows": len(enrolments)}
         say(f"Enrolled {counted(len(enrolments), 'row')} in {gallery.name!r}.")
         if create:
-            outcome |= _review(gallery, [enrolments[row] for row in sample.rows.values()])
+            enrolments = [enrolments[row] for row in sample.rows.values()]  # Lets go of the rest.
+            outcome |= _review(gallery, enrolments)
         if printer.as_json or printer.as_csv:
             printer.record(outcome)
 

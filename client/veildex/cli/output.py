@@ -53,8 +53,9 @@ def write_csv(stream: IO[str], columns: Sequence[str], records: Iterable[Record]
 def _write_table(rows: Iterator[Sequence[str]]) -> None:
     measured = list(islice(rows, _MEASURED_ROWS))
     widths = [max(map(len, column)) for column in zip(*measured, strict=True)]
-    for row in chain(measured, rows):
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    sys.stdout.writelines(
+        "  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in chain(measured, rows)
+    )
 
 
 @dataclass(frozen=True)

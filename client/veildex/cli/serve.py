@@ -2,7 +2,6 @@
 
 import math
 import os
-import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +26,8 @@ _SECONDS = _Seconds(0.1)
 
 
 def _read_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:
+    import tomllib
+
     try:
         values = tomllib.loads(path.read_text()) if path else {}
     except ValueError as error:

@@ -14,14 +14,9 @@ from numpy.typing import NDArray
 from veildex import limits
 from veildex.errors import InputFileError
 from veildex.files.documents import names_values, parallel, record_tables
-from veildex.files.layout import Layout
+from veildex.files.layout import PICKLE_ADVICE, Layout
 from veildex.files.table import SUBJECT_NAME, Table, batch_rows, check_shape, is_named
 
-PICKLE_ADVICE = (
-    "holds pickled Python objects, which can run code and are never loaded; if you trust it, load it "
-    "yourself and call numpy.savez(path, embeddings=numpy.stack(vectors), "
-    "subjects=numpy.array(names, dtype=str))"
-)
 _ITEM_BYTES_MAX = 16 * limits.DIMENSION_MAX
 
 

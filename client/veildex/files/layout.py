@@ -15,6 +15,11 @@ from veildex.templates import TemplateFormat
 
 FilePath = str | PathLike[str]
 
+PICKLE_ADVICE = (
+    "holds pickled Python objects, which can run code and are never loaded; if you trust it, load it "
+    "yourself and call numpy.savez(path, embeddings=numpy.stack(vectors), "
+    "subjects=numpy.array(names, dtype=str))"
+)
 CHOICES = {
     "subjects_from": ("file", "folder", "keys"),
     "embeddings_in": ("rows", "columns"),

@@ -50,6 +50,8 @@ def parquet_tables(file: str, stream: IO[bytes]) -> Iterator[Table]:
     for columns in parts:
         yield _ArrowTable(file, names, range(done + 1, done + len(columns[0]) + 1), columns)
         done += len(columns[0])
+    parquet = parts = columns = None  # type: ignore[assignment]
+    library("pyarrow", file).default_memory_pool().release_unused()
 
 
 def _windows(parquet: Any, group: int, rows: int) -> Iterator[list[Any]]:

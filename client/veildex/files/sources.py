@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from veildex.errors import InputFileError, VeildexError
-from veildex.files.arrays import PICKLE_ADVICE
-from veildex.files.layout import FilePath
+from veildex.files.layout import PICKLE_ADVICE, FilePath
 
 PIPE = "-"
 _MAGIC = {

@@ -127,11 +127,26 @@ def _cells(record: str) -> list[str]:
     return [cell.strip() for cell in record.split(_JOIN)]
 
 
+def _with_simple_quotes(line: str, separator: str) -> str | None:
+    """Give `csv` only the cells from the first quote to the last: it is as slow as parsing the numbers."""
+    start = line.rfind(separator, 0, line.index('"')) + 1
+    end = line.rindex('"') + 1
+    if line[end : end + 1] not in (separator, "\n", ""):
+        return None
+    try:
+        cells = next(csv.reader([line[start:end]], delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return None
+    return line[:start].replace(separator, _JOIN) + _JOIN.join(cells) + line[end:].replace(separator, _JOIN)
+
+
 def _records(file: str, lines: Iterator[str], separator: str, *, strict: bool = True) -> Iterator[Record]:
     """The rows that hold anything, numbered as a spreadsheet would."""
     csv.field_size_limit(max(csv.field_size_limit(), _CELL_CHARACTERS_MAX))
     for row, line in enumerate(lines, 1):
-        if '"' in line:  # A quoted cell may take further lines.
+        if '"' in line and separator != " " and (joined := _with_simple_quotes(line, separator)):
+            record = joined
+        elif '"' in line:  # A quoted cell may take further lines.
             source = chain([line.lstrip(" ") if separator == " " else line], lines)
             try:
                 reader = csv.reader(source, delimiter=separator, skipinitialspace=True)

@@ -15,7 +15,6 @@ from veildex.v1 import gallery_pb2 as pb
 
 Groups = str | Iterable[str] | Sequence[Sequence[str] | None] | None
 Attributes = Mapping[str, str] | Sequence[Mapping[str, str] | None] | None
-_DELETE_MESSAGE_SUBJECTS = 8192
 _PROMPT_ROWS_MAX = 10_000  # A larger enrolment has no deadline.
 
 
@@ -233,11 +232,10 @@ def enrol_if_new(
 def delete(self: GalleryHandle, *subjects: str, missing_ok: bool = False) -> Operation[int]:
     """Delete all the subjects or none, and return how many. They stop matching at once."""
     header = {"gallery": self.name, "missing_ok": missing_ok, "request_id": new_request_id()}
-    parts = [
-        subjects[at : at + _DELETE_MESSAGE_SUBJECTS]
-        for at in range(0, len(subjects), _DELETE_MESSAGE_SUBJECTS)
-    ]
+    longest = max((len(each) for each in subjects if isinstance(each, str)), default=0)
+    step = max(wire.PAYLOAD_BYTES_MAX // (4 * longest + 4), 1)  # A character takes up to four bytes.
+    parts = [subjects[at : at + step] for at in range(0, len(subjects), step)]
     requests = [wire.build(pb.DeleteSubjectsRequest, subjects=part, **header) for part in parts or [()]]
     requests[-1].total_rows = len(subjects)
-    bulk = len(requests) > 1
+    bulk = len(requests) > 1 or len(subjects) > _PROMPT_ROWS_MAX
     return int((yield Call("DeleteSubjects", iter(requests) if bulk else requests[0], lengthy=bulk)).deleted)

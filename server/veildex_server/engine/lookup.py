@@ -153,7 +153,8 @@ def verify(gallery: Gallery, subject: str, probes: ByCollection, threshold: int 
         apart = distances(
             segment.rows.words(rows), probes[place].words, gallery.collections[place].format.symbol_bits
         )
-        distance, enrolment = min(zip(apart.tolist(), segment.rows.enrolments[rows].tolist(), strict=True))
+        distance = int(apart.min())
+        enrolment = min(segment.rows.enrolments[rows[apart == distance]].tolist())
         hits.append((place, Hit(distance, subject, enrolment, details["attributes"])))
     within = [(place, hit) for place, hit in hits if hit.distance <= (thresholds[place] or 0)]
     nearest = (

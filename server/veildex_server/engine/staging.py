@@ -1,5 +1,6 @@
 """Gather the parts of a streamed enrolment into one set of rows, before the writer sees any of it."""
 
+import ctypes
 import mmap
 import tempfile
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ from veildex_server.storage.texts import Texts
 
 UNSET = "\x01"  # in a column of details: the subject keeps what they have
 _MEMORY_BYTES_MAX = 1 << 24
+# glibc keeps the hundreds of megabytes that a bulk load has freed, unless asked.
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", int)
 
 
 class Staging:
@@ -35,6 +38,7 @@ class Staging:
     def close(self) -> None:
         if self._file:
             self._file.close()
+            _trim_heap(0)
 
     def add(self, words: Words, texts: Sequence[Texts]) -> None:
         """`texts` has the columns of `storage.rows.COLUMNS`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -46,15 +47,16 @@ def _count(found: Sequence[Found]) -> int:
     return sum(len(each.at) for each in found)
 
 
-def _page_of(segment: Segment, after: Texts, limit: int, groups: Sequence[str] | None) -> set[str]:
-    start, step, page = int(segment.locate(after)[1][0]), limit, set[str]()
+def _page_of(segment: Segment, after: Texts, limit: int, groups: Sequence[str] | None) -> dict[str, None]:
+    start, step, page = int(segment.locate(after)[1][0]), limit, dict[str, None]()
     while len(page) < limit and start < len(segment.rows):
         rows = segment.live_among(segment.by_subject[start : start + step])
         rows = rows if groups is None else rows[segment.in_groups(groups, rows)]
         codes = segment.rows.subjects.codes[rows].astype(np.int64)
         codes = codes[np.diff(codes, prepend=-1) != 0]
         # In a tail a subject may have several entries, so there the first `limit` are not enough.
-        page.update(segment.rows.subjects.recoded(codes[:limit] if segment.block else codes).tolist())
+        ids = segment.rows.subjects.recoded(codes[:limit] if segment.block else codes).tolist()
+        page |= dict.fromkeys(ids)
         start, step = start + step, 2 * step
     return page
 
@@ -62,7 +64,8 @@ def _page_of(segment: Segment, after: Texts, limit: int, groups: Sequence[str] |
 def page(gallery: Gallery, after: str, limit: int, groups: Sequence[str] | None, pending: bool) -> list[str]:
     collections, start = require_renewal(gallery)[:1] if pending else gallery.collections, Texts.of([after])
     pages = [_page_of(segment, start, limit, groups) for each in collections for segment in each.segments]
-    return sorted(set[str]().union(*pages))[:limit]  # Code points sort as their UTF-8 bytes do.
+    # Code points sort as their UTF-8 bytes do, and runs that are in order sort in one pass.
+    return sorted(dict.fromkeys(chain(*pages)))[:limit]
 
 
 def delete(draft: Draft, name: str, subjects: Texts, missing_ok: bool) -> Ints:

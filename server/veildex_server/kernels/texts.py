@@ -22,7 +22,7 @@ def compare(a: Bytes, at_a: int, b: Bytes, at_b: int) -> int:
     return signed(a[at_a]) - signed(b[at_b])
 
 
-@kernel(*_TABLE, reads(np.uint32), nogil=False)
+@kernel(*_TABLE, reads(np.uint32))
 def gather(offsets: Ints, data: Bytes, entries: Codes) -> tuple[Ints, Bytes]:
     """A table of the given entries."""
     ends = np.zeros(len(entries) + 1, np.int64)
@@ -83,7 +83,7 @@ def rank(offsets: Ints, data: Bytes) -> tuple[Codes, Codes]:
     return spare, order[:distinct]
 
 
-@kernel(*_TABLE, reads(np.uint32), reads(np.uint32), *_TABLE, nogil=False)
+@kernel(*_TABLE, reads(np.uint32), reads(np.uint32), *_TABLE)
 def locate(
     offsets: Ints, data: Bytes, codes: Codes, order: Codes, wanted_offsets: Ints, wanted: Bytes
 ) -> tuple[Ints, Ints]:

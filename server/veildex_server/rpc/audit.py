@@ -40,7 +40,7 @@ ANSWERED: dict[str, Callable[[Any], Ids]] = {
     "SearchStream": lambda response: _nearest(response.results),
     "Verify": lambda response: [response.match.enrolment] if response.HasField("match") else [],
     "GetSubject": lambda response: response.subject.enrolments,
-    "Enrol": lambda response: response.enrolments,
+    "Enrol": lambda response: response.enrolments[:],
     "EnrolIfNew": lambda response: [id for each in response.admissions for id in each.enrolments],
 }
 

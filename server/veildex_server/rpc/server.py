@@ -25,6 +25,9 @@ _OPTIONS = {
     "grpc.http2.min_ping_interval_without_data_ms": KEEPALIVE_MS // 2,
     "grpc.keepalive_time_ms": 60_000,
     "grpc.http2.max_pings_without_data": 0,
+    # gRPC's own queue, in front of ours. It cancels calls past these, which would otherwise wait a second.
+    "grpc.server.max_pending_requests": 128,
+    "grpc.server.max_pending_requests_hard_limit": 384,
     "grpc.server_handshake_timeout_ms": 10_000,
     # New calls then need a new handshake, which looks at the certificates again. Open calls run on.
     "grpc.max_connection_age_ms": 3_600_000,
