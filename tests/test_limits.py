@@ -1,0 +1,85 @@
+"""Each stated limit, just under and far over, in a process whose memory and processor time are capped."""
+
+import itertools
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import veildex
+from support import ROOT, Server, external, random_templates
+from veildex import LimitError
+
+CAPPED = (
+    "import resource, runpy, sys; "
+    "resource.setrlimit(resource.RLIMIT_DATA, (3 << 30,) * 2); "
+    "resource.setrlimit(resource.RLIMIT_CPU, (90,) * 2); "
+)
+
+
+def same(template, count):
+    return veildex.Templates(np.repeat(template.bits, count, axis=0), template.format)
+
+
+def try_every_limit(db):
+    key, random = veildex.Key(bytes(32)), np.random.default_rng(0)
+    widest = veildex.Protector(key, dimension=16_384, bits=64).protect(random.standard_normal(16_384))
+    gallery = db.create_gallery("g", widest.format, threshold=64)
+    many = random_templates(random, 1_000_000, widest.format)
+    gallery.enrol("x" * 256, many[:10_000], attributes={"": "x" * 1024})
+    gallery.enrol([str(row) for row in range(2000)], many[:2000])
+    assert len(gallery.identify(widest, k=1000).candidates) == 1000
+    for bits in (32, 16_384):
+        template = random_templates(random, 1, external(bits))
+        assert db.create_gallery(str(bits), template.format, threshold=0).enrol_if_new("s", template)
+
+    for far_over in (
+        lambda: external(10**9),
+        lambda: veildex.Protector(key, dimension=10**9),
+        lambda: veildex.Protector(key, dimension=512, bits=10**9),
+        lambda: gallery.enrol("x" * 10**6, widest),
+        lambda: gallery.enrol("x" * 10**8, widest),
+        lambda: gallery.delete("x" * 10**8),
+        lambda: gallery.enrol("s", many),
+        lambda: gallery.enrol("s", widest, attributes={"": "x" * 10**6}),
+        lambda: gallery.enrol("s", widest, groups={str(number) for number in range(10**5)}),
+        lambda: gallery.search(widest, k=10**9),
+        lambda: gallery.calibrate(same(widest, 10**7), fpir=0.01),
+        lambda: gallery.enrol_batches(itertools.repeat(veildex.Rows(["s"] * 10**6, many))),
+    ):
+        with pytest.raises(LimitError):
+            far_over()
+    assert gallery.info().templates == 12_000
+
+
+def test_limits_hold_embedded(embedded_client, tmp_path):
+    # The fixture has compiled the kernels, so that does not count against the cap.
+    code = CAPPED + "import veildex, test_limits; test_limits.try_every_limit(veildex.open(sys.argv[1]))"
+    subprocess.run([sys.executable, "-c", code, tmp_path / "capped"], check=True, cwd=ROOT / "tests")
+
+
+def test_limits_hold_on_a_server(embedded_client, tmp_path):
+    command = [sys.executable, "-c", CAPPED + "runpy.run_module('veildex', run_name='__main__')"]
+    with Server(tmp_path / "capped", command=command) as server, server.connect() as db:
+        try_every_limit(db)
+
+
+def test_lmdb_neither_fills_its_map_nor_runs_out_of_readers(embedded_client, tmp_path):
+    """By default it has a map of 10 MiB and 126 readers."""
+    center = bytes(100_000)
+    formats = [
+        veildex.TemplateFormat(scheme="test", bits=32, model=str(number), center=center)
+        for number in range(200)
+    ]
+
+    def use(format):
+        template = random_templates(np.random.default_rng(0), 1, format)
+        gallery = embedded_client.create_gallery(format.model, format, threshold=0)
+        gallery.enrol("s", template)
+        return gallery.identify(template).match.subject
+
+    with ThreadPoolExecutor(200) as pool:
+        assert list(pool.map(use, formats)) == ["s"] * 200
+    assert (tmp_path / "data" / "catalog.lmdb").stat().st_size > 10 << 20
