@@ -9,7 +9,7 @@ from veildex.calls import Call, Transport, awaitable
 from veildex.errors import UnavailableError
 from veildex.operations import administering, enrolling, handle, managing, searching, tokens
 from veildex.remote import TIMEOUT_S, AsyncTransport, Tls
-from veildex.streams import STREAMED
+from veildex.streams import STREAMED, sole_result
 
 __all__ = ["Client", "Gallery", "connect"]
 
@@ -18,13 +18,15 @@ class _StreamTransport:
     """See `veildex.streams`."""
 
     def __init__(self, inner: Transport) -> None:
-        self._inner, self._turn = inner, asyncio.Lock()
+        self._inner, self._turn, self._closed = inner, asyncio.Lock(), False
         self._open: dict[str, tuple[asyncio.Queue[Any], Any]] = {}
 
     async def call(self, call: Call) -> Any:
         if call.method not in STREAMED:
             return await self._inner.call(call)
         async with self._turn:
+            if self._closed:
+                return await self._inner.call(call)
             try:
                 return await self._exchange(call)
             except UnavailableError:
@@ -38,19 +40,22 @@ class _StreamTransport:
         method, request, response = STREAMED[call.method]
         if method not in self._open:
             queue: asyncio.Queue[Any] = asyncio.Queue()
-            self._open[method] = (
-                queue,
-                await self._inner.call(Call(method, requests(queue), id, lengthy=True)),
-            )
+            opening = Call(method, requests(queue), id, lengthy=True)
+            self._open[method] = queue, await self._inner.call(opening)
         queue, answers = self._open[method]
         try:
             queue.put_nowait(request(query=call.request.query))
-            return response(result=(await anext(answers)).results[0])
+            return response(result=sole_result(await anext(answers, None)))
         except BaseException:
-            await self.close()
+            await self._end_all()
             raise
 
     async def close(self) -> None:
+        self._closed = True
+        async with self._turn:
+            await self._end_all()
+
+    async def _end_all(self) -> None:
         while self._open:
             queue, answers = self._open.popitem()[1]
             queue.put_nowait(None)

@@ -7,6 +7,7 @@ itself in this process.
 import functools
 import secrets
 from collections.abc import Callable, Coroutine, Generator
+from contextlib import aclosing, closing
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from veildex.errors import VeildexError
@@ -29,7 +30,7 @@ Operation = Generator[Call, Any, T]
 
 class Transport(Protocol):
     def call(self, call: Call) -> Any:
-        """The answer, or an iterator of them. An asyncio transport's are awaitable and asynchronous."""
+        """The answer, or a generator of them. An asyncio transport's are awaitable and asynchronous."""
 
     def close(self) -> Any: ...
 
@@ -57,8 +58,9 @@ def blocking(operation: Callable[Concatenate[H, P], Operation[T]]) -> Callable[C
                 try:
                     answer = self._transport.call(call)
                     if call.sink:
-                        for each in answer:
-                            call.sink(each)
+                        with closing(answer):  # Or a kept traceback would keep the call's snapshot.
+                            for each in answer:
+                                call.sink(each)
                 except VeildexError as error:
                     call = steps.throw(error)
                 else:
@@ -83,8 +85,9 @@ def awaitable(
                 try:
                     answer = await self._transport.call(call)
                     if call.sink:
-                        async for each in answer:
-                            call.sink(each)
+                        async with aclosing(answer):
+                            async for each in answer:
+                                call.sink(each)
                 except VeildexError as error:
                     call = steps.throw(error)
                 else:

@@ -29,6 +29,9 @@ class Gallery(handle.GalleryHandle):
     @contextmanager
     def stream(self) -> Iterator["Gallery"]:
         """This gallery, with `identify` and `search` going down one open stream. For a camera."""
+        if not isinstance(self._transport, RemoteTransport):
+            yield self  # In this process a stream would save nothing, and keep a snapshot while idle.
+            return
         with closing(StreamTransport(self._transport)) as transport:
             yield Gallery(transport, self.name, self._formats)
 

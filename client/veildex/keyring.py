@@ -17,11 +17,18 @@ class KeyRing:
     The scheme and its settings are read from the gallery. Give a `Protector` in place of a key for a
     scheme of your own. The embeddings must suit every live format, so a renewal that changes the face
     model needs a list of templates instead.
+
+    A ring that has a key follows no gallery into the unprotected scheme, unless given its `Protector`.
     """
 
     def __init__(self, *keys: Key | Protector) -> None:
         self._keys = {key.id: key for key in keys if isinstance(key, Key)}
         self._protectors = {each.format.id: each for each in keys if isinstance(each, Protector)}
+        self._given = set(self._protectors)
+        self._has_key = bool(self._keys) or any(each.format.key_id for each in self._protectors.values())
+
+    def _would_expose(self, format: TemplateFormat) -> bool:
+        return format.scheme == "sign" and self._has_key and format.id not in self._given
 
     def protector(self, format: TemplateFormat) -> Protector | None:
         """None if the ring lacks that format's key."""
@@ -47,6 +54,13 @@ class Capture:
 
     def templates(self, formats: Sequence[TemplateFormat]) -> list[Templates]:
         """In each of the formats whose key the ring has."""
+        if self.ring._would_expose(formats[-1]):
+            formats = formats[:-1]
+            if not formats:
+                raise FormatMismatchError(
+                    "a key was given, but the gallery takes unprotected templates (the scheme 'sign'); "
+                    "if that is meant, give no key"
+                )
         protectors = [protector for format in formats if (protector := self.ring.protector(format))]
         if not protectors:
             wanted = " or ".join(format.key_id for format in formats)

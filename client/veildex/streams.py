@@ -18,34 +18,42 @@ STREAMED = {
 }
 
 
+def sole_result(answer: Any) -> Any:
+    """Of a stream's next answer, which is None if the stream has ended."""
+    if answer is None:
+        raise UnavailableError("the server ended the stream without an answer")
+    return answer.results[0]
+
+
 class StreamTransport:
+    """Once closed it makes ordinary calls, since nothing would end another stream."""
+
     def __init__(self, inner: Transport) -> None:
-        self._inner, self._turn = inner, threading.Lock()
+        self._inner, self._turn, self._closed = inner, threading.Lock(), False
         self._open: dict[str, tuple[SimpleQueue[Any], Iterator[Any]]] = {}
 
     def call(self, call: Call) -> Any:
         if call.method not in STREAMED:
             return self._inner.call(call)
         with self._turn:
+            if self._closed:
+                return self._inner.call(call)
             try:
                 return self._exchange(call)
-            except (
-                UnavailableError
-            ):  # The server may have closed an idle stream, and a search is safe to repeat.
+            except UnavailableError:
+                # The server may have closed an idle stream, and a search is safe to repeat.
                 return self._exchange(call)
 
     def _exchange(self, call: Call) -> Any:
         method, request, response = STREAMED[call.method]
         if method not in self._open:
             queue: SimpleQueue[Any] = SimpleQueue()
-            self._open[method] = (
-                queue,
-                self._inner.call(Call(method, iter(queue.get, None), id, lengthy=True)),
-            )
+            opening = Call(method, iter(queue.get, None), id, lengthy=True)
+            self._open[method] = queue, self._inner.call(opening)
         queue, answers = self._open[method]
         try:
             queue.put(request(query=call.request.query))
-            return response(result=next(answers).results[0])
+            return response(result=sole_result(next(answers, None)))
         except BaseException:  # An answer that came late would be taken for the next probe's.
             self._end(method)
             raise
@@ -56,5 +64,7 @@ class StreamTransport:
         answers.close()  # type: ignore[attr-defined]
 
     def close(self) -> None:
-        for method in list(self._open):
-            self._end(method)
+        with self._turn:
+            self._closed = True
+            for method in list(self._open):
+                self._end(method)

@@ -101,9 +101,9 @@ def _details_table(rows: results.Rows, first: int, end: int) -> tuple[list[types
     for groups, attributes, suspended in zip(
         *(blank if c is None else c[first:end] for c in columns), strict=True
     ):
-        try:
+        try:  # `len` refuses a generator, which would be empty when read again.
             key = (
-                groups if groups is None or isinstance(groups, str) else tuple(groups),
+                groups if groups is None or isinstance(groups, str) else (len(groups), *groups),
                 attributes if attributes is None else tuple(attributes.items()),
                 suspended,
             )
@@ -134,6 +134,8 @@ def rows_messages(rows: results.Rows) -> Iterator[types_pb2.Rows]:
     """Any number of rows, in messages that leave room for their enrolment ids."""
     for name in ("subjects", "groups", "attributes", "suspended"):
         column = getattr(rows, name)
+        if isinstance(column, str):
+            raise InvalidInputError(f"expected {name} as a list with a value for each row, received one text")
         if column is not None and len(column) != len(rows.templates):
             raise InvalidInputError(
                 f"received {len(rows.templates):,} templates, but {name} for {len(column):,}"

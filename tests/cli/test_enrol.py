@@ -163,4 +163,4 @@ def test_a_secret_belongs_to_one_subject(run):
 def test_other_schemes(run, matches, options, bits):
     run(f"enrol staff faces.npz --create --cosine-similarity 0.7 {options}")
     assert run("info staff --json").records[0]["bits"] == bits
-    assert matches() == ["007", "s01", None]
+    assert matches("--key a.key" if "--key" in options else "") == ["007", "s01", None]

@@ -18,6 +18,13 @@ Attributes = Mapping[str, str] | Sequence[Mapping[str, str] | None] | None
 _PROMPT_ROWS_MAX = 10_000  # A larger enrolment has no deadline.
 
 
+def _plain(value: Any) -> Any:
+    """Arrays and generators as lists, which can be read twice. An array of no dimensions is its value."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, Iterator) else value
+
+
 def _rows(subjects: str | Iterable[str], templates: Templates, groups: Any, attributes: Any) -> Rows:
     """Spread what is given once over all the rows."""
     count = len(templates)
@@ -27,7 +34,6 @@ def _rows(subjects: str | Iterable[str], templates: Templates, groups: Any, attr
         raise InvalidInputError(
             f"expected a subject id or a list of them, received {type(subjects).__name__}"
         )
-    listed: Any = subjects.tolist() if hasattr(subjects, "tolist") else list(subjects)
     if isinstance(groups, str | AbstractSet):
         groups = [groups] * count
     elif groups is not None:
@@ -37,15 +43,17 @@ def _rows(subjects: str | Iterable[str], templates: Templates, groups: Any, attr
             )
         groups = list(groups)
         if all(isinstance(name, str) for name in groups):
-            if len(groups) == count > 1 and len(set(groups)) > 1:
+            # A name that repeats shows that the list was meant for the rows, even if its length is off.
+            distinct = len(set(groups))
+            if distinct > 1 and (len(groups) == count or distinct < len(groups)):
                 raise InvalidInputError(
-                    f"{count} groups for {count} templates is ambiguous: pass a set to put everyone in "
-                    "all of them, or a list for each row"
+                    f"{len(groups)} groups for {count} templates is ambiguous: pass a set to put everyone "
+                    "in all of them, or a list for each row"
                 )
             groups = [list(dict.fromkeys(groups))] * count
     if attributes is not None:
         attributes = list(attributes) if isinstance(attributes, list | tuple) else [attributes] * count
-    return Rows(listed, templates, groups, attributes)
+    return Rows(list(subjects), templates, groups, attributes)
 
 
 def _send(
@@ -119,7 +127,7 @@ def _enrol(
     mode: Any,
     request_id: str | None,
 ) -> Operation[list[int]]:
-    subjects, groups = (list(each) if isinstance(each, Iterator) else each for each in (subjects, groups))
+    subjects, groups, attributes = _plain(subjects), _plain(groups), _plain(attributes)
 
     def attempt(templates: Sequence[Templates]) -> Operation[list[int]]:
         rows = _rows(subjects, (yield from _newest(self, templates)), groups, attributes)
@@ -146,16 +154,18 @@ def enrol_batches(
         raise explained(error, (yield from live_formats(self)), list(sent)) from None
 
 
-def _if_new_requests(rows: Rows, others: Sequence[Templates]) -> Iterator[pb.EnrolIfNewRequest]:
-    """Each subject's rows travel together."""
+def _if_new_requests(rows: Rows, others: Sequence[Templates], done: int) -> Iterator[pb.EnrolIfNewRequest]:
+    """For the subjects after the first `done`. Each subject's rows travel together."""
+    subjects: list[str] = []
     for message in wire.rows_messages(rows):  # Refuse a malformed batch before any of it is enrolled.
+        subjects += message.subjects
         for details in message.details:
             names.groups(details.groups.names)
             names.attributes(details.attributes.values)
     by_subject: dict[str, list[int]] = {}
-    for row, subject in enumerate(rows.subjects):
+    for row, subject in enumerate(subjects):
         by_subject.setdefault(names.subject(subject, row), []).append(row)
-    waiting, step = list(by_subject.values()), limits.IF_NEW_SUBJECTS_MAX
+    waiting, step = list(by_subject.values())[done:], limits.IF_NEW_SUBJECTS_MAX
     while waiting:
         chosen = [row for own in waiting[:step] for row in own]
         columns: Any = [
@@ -182,25 +192,21 @@ def enrol_if_new_many(
     request_id: str | None = None,
 ) -> Operation[list[Admission]]:
     """`enrol_if_new` for each distinct subject, in order, as if one after another."""
-    subjects, groups = (list(each) if isinstance(each, Iterator) else each for each in (subjects, groups))  # type: ignore[assignment]
+    subjects, groups, attributes = _plain(subjects), _plain(groups), _plain(attributes)
     request_id, admissions = request_id or new_request_id(), list[Admission]()
 
     def attempt(probes: Sequence[Templates]) -> Operation[None]:
         newest = yield from _newest(self, probes)
-        others, answered = [each for each in probes if each is not newest], 0
-        for request in _if_new_requests(_rows(subjects, newest, groups, attributes), others):
-            if answered < len(admissions):  # before the formats changed
-                answered += len({names.normal(each) for each in request.rows.subjects})
-                continue
-            request.MergeFrom(
-                wire.build(pb.EnrolIfNewRequest, gallery=self.name, request_id=f"{request_id}/{answered}")
-            )
+        others = [each for each in probes if each is not newest]
+        # Some are answered already if the formats changed in the middle of the batch.
+        for request in _if_new_requests(_rows(subjects, newest, groups, attributes), others, len(admissions)):
+            part_id = f"{request_id}/{len(admissions)}"
+            request.MergeFrom(wire.build(pb.EnrolIfNewRequest, gallery=self.name, request_id=part_id))
             for each in (yield Call("EnrolIfNew", request, lengthy=len(newest) > 1)).admissions:
                 candidates = list(map(wire.candidate_from, each.candidates))
                 admissions.append(
                     Admission(each.subject, list(each.enrolments), candidates, each.subject_exists)
                 )
-            answered = len(admissions)
 
     yield from with_templates(self, templates, attempt)
     return admissions

@@ -5,6 +5,8 @@ from __future__ import annotations  # Or each call would evaluate those of its i
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypedDict, TypeVar, Unpack
 
+import numpy as np
+
 from veildex import wire
 from veildex.calls import Call, Operation
 from veildex.errors import InvalidInputError
@@ -31,6 +33,7 @@ class IdentifyOptions(SearchOptions, total=False):
     threshold: int | None  # in place of the gallery's
 
 
+_ENROLMENT_ID = (int, np.integer)
 _OPTIONS = IdentifyOptions.__optional_keys__
 
 
@@ -48,18 +51,18 @@ def _request(self: GalleryHandle, kind: Any, options: Any, probes: Sequence[Temp
     return request
 
 
-def _one(self: GalleryHandle, method: str, kind: Any, probe: Probe | int, options: Any) -> Operation[Any]:
+def _one(self: GalleryHandle, method: str, kind: Any, probe: Any, options: Any) -> Operation[Any]:
     def attempt(probes: Sequence[Templates]) -> Operation[Any]:
         if probes and len(probes[0].bits) != 1:
             raise InvalidInputError(
                 f"expected one probe, received {len(probes[0]):,}; use {method.lower()}_many"
             )
         request = _request(self, kind, options, probes)
-        if isinstance(probe, int):
+        if not probes:
             request.query.MergeFrom(wire.build(types_pb2.Query, enrolment=probe))
         return (yield Call(method, request)).result
 
-    return attempt(()) if isinstance(probe, int) else with_templates(self, probe, attempt)
+    return attempt(()) if isinstance(probe, _ENROLMENT_ID) else with_templates(self, probe, attempt)
 
 
 def _many(

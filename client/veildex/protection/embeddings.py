@@ -35,9 +35,8 @@ def as_rows(embeddings: ArrayLike, dimension: int) -> NDArray[Any]:
 def unit_rows(rows: NDArray[Any], center: Rows | None, first_row: int) -> Rows:
     """Normalise; with a centre, subtract it and normalise again. Errors count rows from `first_row`."""
     unit = np.empty(rows.shape, np.float32)
-    precision: type[np.floating] = (
-        np.float32 if rows.dtype == np.float32 else np.float64
-    )  # Both give the same result.
+    # Both give the same result.
+    precision: type[np.floating] = np.float32 if rows.dtype == np.float32 else np.float64
     for chunk in chunks(*rows.shape):
         values, out = np.ascontiguousarray(rows[chunk], precision), unit[chunk]
         lowest, highest = values.min(axis=1), values.max(axis=1)

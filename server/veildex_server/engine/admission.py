@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from veildex import limits
 from veildex.errors import FormatMismatchError, OverloadedError, StateError
@@ -59,7 +60,7 @@ class _Attempt:
         self._gallery, self._first_unseen = state.gallery(name), state.next_enrolment
         self._thresholds = lookup.thresholds_for(self._gallery, None)
         self.blockers: list[list[Hit]] = [[] for _ in range(rows.subjects.entries)]
-        self.exists = np.zeros(rows.subjects.entries, bool)
+        self.exists: NDArray[np.bool_] | None = None  # A replay never reaches `_admit`, which sets it.
 
     def _matches(self, gallery: Gallery, keep: int, request: Request) -> list[list[Hit]]:
         """For each subject, whom their templates match."""
@@ -89,16 +90,11 @@ class _Attempt:
         if formats[0] != formats[1] or any((now or 0) > (then or 0) for now, then in pairs):
             raise _StaleError
         lookup.require_probes(gallery, self._probes)
-        parts = [
-            (
-                place,
-                segment.rows.take(
-                    segment.live_among(np.flatnonzero(segment.rows.enrolments >= self._first_unseen))
-                ),
-            )
-            for place, segment in gallery.segments()
-            if segment.last_enrolment >= self._first_unseen
-        ]
+        parts = []
+        for place, segment in gallery.segments():
+            if segment.last_enrolment >= self._first_unseen:
+                newer = np.flatnonzero(segment.rows.enrolments >= self._first_unseen)
+                parts.append((place, segment.rows.take(segment.live_among(newer))))
         if sum(len(rows) for _, rows in parts) * max(len(self._rows), 32) > _WRITER_COMPARISONS_MAX:
             raise _StaleError
         return _holding(gallery, [part for part in parts if len(part[1])])
@@ -123,10 +119,8 @@ class _Attempt:
             ]
             if not self.blockers[owner] and not self.exists[owner]:
                 admitted[rows.subjects.entry(owner)] = owner
-        ids, chosen = (
-            np.zeros(len(rows), np.int64),
-            np.flatnonzero(np.isin(rows.subjects.codes, [*admitted.values()])),
-        )
+        ids = np.zeros(len(rows), np.int64)
+        chosen = np.flatnonzero(np.isin(rows.subjects.codes, [*admitted.values()]))
         if len(chosen):
             format_id = gallery.collections[-1].format.id
             ids[chosen] = enrolment.enrol(
@@ -161,16 +155,15 @@ def enrol_if_new(
     else:
         raise OverloadedError(f"gallery {name!r} grows faster than it can be searched; try again later")
 
-    admissions = []
+    admissions, taken = [], attempt.exists
+    if taken is None:
+        taken = enrolment.known_among(rows.subjects, state.gallery(name).find(rows.subjects))
     for owner in dict.fromkeys(rows.subjects.codes.tolist()):
         own, nearest = ids[rows.subjects.codes == owner], dict[str, Hit]()
         for hit in () if own[0] else sorted(attempt.blockers[owner]):
             known = hit if hit.enrolment > 0 else hit._replace(enrolment=int(ids[-1 - hit.enrolment]))
             nearest.setdefault(hit.subject, known)
-        candidates, exists = (
-            list(nearest.values())[:_CANDIDATES_MAX],
-            bool(attempt.exists[owner] and not own[0]),
-        )
+        candidates, exists = list(nearest.values())[:_CANDIDATES_MAX], bool(taken[owner] and not own[0])
         admissions.append(
             Admission(rows.subjects.entry(owner), own.tolist() if own[0] else [], candidates, exists)
         )

@@ -98,11 +98,8 @@ def choose(need: Need, force_sieve: bool) -> Filters:
             survivors = (weights @ chances[len(radii) :])[allowed]
             cost = need.planes_ns(width * need.symbol_bits) + survivors * need.row_ns
             cheaper = cost < costs
-            table["width"][cheaper], table["allowed"][cheaper], costs[cheaper] = (
-                width,
-                allowed[cheaper],
-                cost[cheaper],
-            )
+            table["width"][cheaper], table["allowed"][cheaper] = width, allowed[cheaper]
+            costs[cheaper] = cost[cheaper]
     places = np.searchsorted(radii, np.arange(need.radius + 1))
     return Filters(table[places], costs[places], int(table["width"].max()))
 

@@ -61,12 +61,8 @@ def info(gallery: Gallery, *, formats_only: bool = False) -> types_pb2.GalleryIn
                 message.fpir = collection.calibration.fpir
     if not formats_only:
         message.subjects, message.pending_renewal = gallery.subjects, pending_count(gallery)
-        message.pattern_bits, message.tree, message.damage = (
-            gallery.pattern_bits,
-            gallery.tree,
-            gallery.damage,
-        )
-        message.disk_bytes = gallery.disk_bytes
+        message.pattern_bits, message.tree = gallery.pattern_bits, gallery.tree
+        message.disk_bytes, message.damage = gallery.disk_bytes, gallery.damage
     return message
 
 

@@ -73,13 +73,8 @@ class Service:
         return pb.ListGalleriesResponse(names=sorted(self._engine.store.state.galleries))
 
     def UpdateGallery(self, request: pb.UpdateGalleryRequest, check: CallerCheck) -> pb.UpdateGalleryResponse:
-        self._write(
-            request,
-            check,
-            galleries.update,
-            wire.optional(request, "threshold"),
-            wire.optional(request, "tree"),
-        )
+        threshold, tree = wire.optional(request, "threshold"), wire.optional(request, "tree")
+        self._write(request, check, galleries.update, threshold, tree)
         return pb.UpdateGalleryResponse()
 
     def DropGallery(self, request: pb.DropGalleryRequest, check: CallerCheck) -> pb.DropGalleryResponse:
@@ -305,9 +300,8 @@ class Service:
 
     def FinishRenewal(self, request: pb.FinishRenewalRequest, check: CallerCheck) -> pb.FinishRenewalResponse:
         dropped = self._write(request, check, galleries.finish_renewal, request.drop_pending)
-        with suppress(
-            StorageError
-        ):  # The old format's files are gone. The rest is then done within the deadline.
+        # The old format's files are gone. If this fails, the rest is done within the erasure deadline.
+        with suppress(StorageError):
             self._engine.maintenance.erase()
         return pb.FinishRenewalResponse(dropped=int(dropped[0]))
 
