@@ -268,6 +268,15 @@ def test_groups_and_attributes(save):
     assert found.attributes == [{"desk": "01"}, {"desk": "2"}, {}]
 
 
+@pytest.mark.parametrize("mark", ";,|")
+def test_a_cell_that_may_be_several_groups_needs_a_separator(mark):
+    file = write(WIDE.assign(site=["n", f"n{mark}s", "s"]).to_csv())
+    with pytest.raises(InputFileError, match=r"row 3.*--group-separator"):
+        read_embeddings(file, group_columns="site")
+    assert read_embeddings(file, group_columns="site", group_separator=mark).groups[1] == ["n", "s"]
+    assert read_embeddings(file, group_columns="site", group_separator="").groups[1] == [f"n{mark}s"]
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [

@@ -174,4 +174,10 @@ def _groups(cell: Any, separator: str | None) -> list[str]:
         cell = [ast.literal_eval(item) for item in quoted]
     elif isinstance(cell, str) and separator:
         cell = [name.strip() for name in cell.split(separator)]
+    elif isinstance(cell, str) and separator is None and (mark := re.search("[;,|]", cell)):
+        # Taken for one name, "banned;vip" would hide the subject from a search of either group.
+        raise ValueError(
+            f"expected one group, received text with {mark[0]!r}; "
+            f"give --group-separator {mark[0]!r} if it is several, or --group-separator '' if it is one"
+        )
     return [name for name in map(_text, cell if isinstance(cell, list | np.ndarray) else [cell]) if name]
