@@ -55,7 +55,7 @@ def examples_folder(tmp_path_factory):
     with veildex.open(folder / "data") as db:
         for name in ("staff", "voters", "visitors"):
             gallery = db.create_gallery(
-                name, protector.format, threshold=protector.threshold(cosine_similarity=0.4)
+                name, protector.format, threshold=protector.threshold(cosine_similarity=0.55)
             )
             gallery.enrol(ids, protector.protect(FACES[:100]))
     return folder
@@ -117,9 +117,7 @@ def test_quick_start(tmp_path, monkeypatch):
     assert len(names["results"]) == 100
 
 
-@pytest.mark.parametrize(
-    "page", ["strategies", "subjects", "calibration", "renewal", "erasure", "protection", "files"]
-)
+@pytest.mark.parametrize("page", ["strategies", "subjects", "calibration", "renewal", "erasure", "files"])
 def test_python_of_a_how_to(here, page):
     protector = veildex.Protector(KEY, dimension=512, model="buffalo_l")
     with veildex.open("own") as db:

@@ -72,3 +72,19 @@ def test_ids_stay_text_in_terminals_and_spreadsheets(run, random):
     assert [row["subject"] for row in csv.DictReader(io.StringIO(written))] == ["007", "'=1+1", *shown[2:]]
     Path("x\x1b.csv").touch()
     assert "x\\x1b.csv" in run("search staff x\x1b.csv --key a.key", 2).stderr
+
+
+def test_a_threshold_in_the_wrong_unit_is_refused(staff, run, matches):
+    assert "--cosine-similarity" in run("configure staff --threshold 0.55", 2).stderr
+    for option in ("--cosine-distance 1.1", "--cosine-similarity 0"):
+        assert "strangers" in run(f"configure staff {option} --key a.key", 2).stderr
+    assert matches() == ["007", "s01", None]
+
+
+def test_a_token_for_an_absent_gallery_says_so(staff, run):
+    made = run("token create door --role identify --gallery staff --gallery stafff")
+    assert made.stderr == "There is no gallery 'stafff' yet.\n" and len(made.stdout.split()) == 1
+
+
+def test_tls_to_a_plain_server_gets_advice(remote, run):
+    assert "--tls-ca signed" in run("info --tls", 5).stderr

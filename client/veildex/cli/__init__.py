@@ -60,7 +60,7 @@ def veildex() -> None:
     \b
     Example:
       veildex key new staff.key
-      veildex enrol staff faces.csv --key staff.key --create --cosine-similarity 0.4 --data ./data
+      veildex enrol staff faces.csv --key staff.key --create --cosine-similarity 0.55 --data ./data
       veildex identify staff probes.csv --key staff.key --data ./data
 
     \b

@@ -78,7 +78,17 @@ def with_connect(command: Callable[..., None]) -> Callable[..., None]:
             token = token_file.read_text(errors="replace") if token_file else os.environ.get("VEILDEX_TOKEN")
             return _open(folder, create) if folder else veildex.connect(address or "", token, tls=tls)
 
-        command(connect, **options)
+        try:
+            command(connect, **options)
+        except veildex.UnavailableError as error:
+            if not server or server not in str(error):
+                raise
+            advice = (
+                "If it is up, check that --tls-ca signed its certificate, and that this names the host"
+                if tls
+                else "If it is up and serves TLS, give --tls-ca FILE"
+            )
+            raise veildex.UnavailableError(f"{error}. {advice}.") from None
 
     return connected
 

@@ -84,7 +84,7 @@ def enrol(
 
     \b
     Example:
-      veildex enrol staff faces.csv --key staff.key --create --cosine-similarity 0.4 --data ./data
+      veildex enrol staff faces.csv --key staff.key --create --cosine-similarity 0.55 --data ./data
     """
     if if_new and replacing:
         raise click.UsageError("give either --if-new or --replace")

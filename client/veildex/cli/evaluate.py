@@ -60,9 +60,12 @@ def evaluate(
 
     Writes report.html and CSV tables. It needs no gallery and no key, and stores no template.
 
+    Every run also measures "cosine", the unprotected embeddings, and "default", biohash with 2,048 bits.
+    A bare --scheme biohash has the paper's 512 bits, and iom-urp its p=10.
+
     \b
     Example:
-      veildex evaluate faces.npz --out results --rounds 3 --scheme biohash
+      veildex evaluate faces.npz --out results --rounds 3 --scheme biohash,bits=1024 --scheme iom-grp
     """
     from veildex_server.evaluation import report
     from veildex_server.evaluation.experiment import STOLEN_TOKEN, Experiment

@@ -39,7 +39,7 @@ def create(
 
     \b
     Examples:
-      veildex create staff --dimension 512 --key staff.key --cosine-similarity 0.4 --data ./data
+      veildex create staff --dimension 512 --key staff.key --cosine-similarity 0.55 --data ./data
       veildex create irises --scheme external --model vendor-2 --bits 2048 --threshold 650 --data ./data
     """
     format = settings.format(keys.single(), dimension)
@@ -106,7 +106,7 @@ def configure(client: Client, name: str, threshold: Threshold, tree: bool | None
 
     \b
     Example:
-      veildex configure staff --cosine-similarity 0.45 --key staff.key --data ./data
+      veildex configure staff --cosine-similarity 0.6 --key staff.key --data ./data
     """
     if threshold == Threshold() and tree is None:
         raise click.UsageError("give a threshold, --tree or --no-tree")

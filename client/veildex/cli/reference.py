@@ -19,7 +19,7 @@ From a file of embeddings to a first identification:
 
 ```sh
 veildex key new staff.key
-veildex enrol staff faces.csv --key staff.key --create --cosine-similarity 0.4 --data ./data
+veildex enrol staff faces.csv --key staff.key --create --cosine-similarity 0.55 --data ./data
 veildex identify staff probes.csv --key staff.key --data ./data
 ```
 
@@ -60,7 +60,7 @@ def commands(context: click.Context) -> Iterator[click.Context]:
         return
     for name, command in sorted(group.commands.items()):
         if not command.hidden:
-            yield from commands(click.Context(command, context, name))
+            yield from commands(click.Context(command, context, name, **command.context_settings))
 
 
 def _table(header: tuple[str, str], rows: Iterable[tuple[str, str]]) -> str:

@@ -135,6 +135,12 @@ class Threshold:
     def __post_init__(self) -> None:
         if sum(value is not None for value in vars(self).values()) > 1:
             raise click.UsageError("give one of --threshold, --cosine-similarity and --cosine-distance")
+        similarity = self.cosine_similarity if self.cosine_distance is None else 1 - self.cosine_distance
+        if similarity is not None and similarity <= 0:
+            raise click.UsageError(
+                "expected a cosine similarity above 0, or a cosine distance below 1, or most strangers would "
+                "match. A Euclidean distance d between unit embeddings is a cosine distance of d * d / 2"
+            )
 
     def distance(self, keys: Keys, format: TemplateFormat) -> int | None:
         """A cosine needs the key, since the centre is encrypted under it."""
@@ -145,10 +151,19 @@ class Threshold:
         )
 
 
+class _Distance(click.IntRange):
+    name = "integer"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if "." in str(value):
+            self.fail(f"{value} is no whole number; for a face model's threshold, give --cosine-similarity")
+        return super().convert(value, param, ctx)
+
+
 with_threshold = bundle(
     "threshold",
     Threshold,
-    click.option("--threshold", type=click.IntRange(0), help="The largest template distance that matches."),
+    click.option("--threshold", type=_Distance(0), help="The largest template distance that matches."),
     click.option("--cosine-similarity", type=float, help="Or the model's least similarity that matches."),
     click.option("--cosine-distance", type=float, help="Or the model's largest distance that matches."),
 )

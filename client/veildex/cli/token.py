@@ -36,6 +36,8 @@ def create(
     """
     with connect(create=True) as client:
         click.echo(client.create_token(name, role, galleries=galleries or None, probes_per_s=probes_per_s))
+        for absent in sorted(set(galleries) - set(client.galleries())):
+            say(f"There is no gallery {absent!r} yet.")
 
 
 @token.command("list")
