@@ -18,7 +18,8 @@ class KeyRing:
     scheme of your own. The embeddings must suit every live format, so a renewal that changes the face
     model needs a list of templates instead.
 
-    A ring that has a key follows no gallery into the unprotected scheme, unless given its `Protector`.
+    A ring that has a key makes no unprotected templates, whatever a server says, unless given their
+    `Protector`.
     """
 
     def __init__(self, *keys: Key | Protector) -> None:
@@ -54,13 +55,12 @@ class Capture:
 
     def templates(self, formats: Sequence[TemplateFormat]) -> list[Templates]:
         """In each of the formats whose key the ring has."""
-        if self.ring._would_expose(formats[-1]):
-            formats = formats[:-1]
-            if not formats:
-                raise FormatMismatchError(
-                    "a key was given, but the gallery takes unprotected templates (the scheme 'sign'); "
-                    "if that is meant, give no key"
-                )
+        formats = [format for format in formats if not self.ring._would_expose(format)]
+        if not formats:
+            raise FormatMismatchError(
+                "a key was given, but the gallery takes unprotected templates (the scheme 'sign'); "
+                "if that is meant, give no key"
+            )
         protectors = [protector for format in formats if (protector := self.ring.protector(format))]
         if not protectors:
             wanted = " or ".join(format.key_id for format in formats)

@@ -76,7 +76,9 @@ def test_ring_of_keys_sends_nothing_unprotected_unasked(client):
     assert [each.format for each in ring.probe(FACES[0]).templates([OLD.format, SIGN.format])] == [OLD.format]
     held.enrol("a", veildex.KeyRing(OLD_KEY, SIGN).protect(FACES[0]))
     held.begin_renewal(OLD.format, threshold=60)
-    assert held.identify(ring.probe(FACES[0])).match.subject == "a"
+    with pytest.raises(veildex.FormatMismatchError, match="old format"):
+        held.identify(ring.probe(FACES[0]))
+    assert held.identify(veildex.KeyRing(OLD_KEY, SIGN).probe(FACES[0])).match.subject == "a"
 
 
 @pytest.fixture

@@ -79,12 +79,13 @@ class Targets:
 
         def noting(call):
             method = next(each for each in METHODS if each.name == call.method)
-            messages = list(call.request) if method.client_streaming else [call.request]
+            streams = not hasattr(call.request, "DESCRIPTOR")
+            messages = list(call.request) if streams else [call.request]
             whole = type(messages[0]).FromString(b"".join(each.SerializeToString() for each in messages))
             if hasattr(whole, "request_id"):
                 whole.ClearField("request_id")
             seeds[bytes([method.index]) + whole.SerializeToString(deterministic=True)] = None
-            return forward(call._replace(request=iter(messages) if method.client_streaming else call.request))
+            return forward(call._replace(request=iter(messages) if streams else call.request))
 
         transport.call = noting
         kinds = ("create", "enrol_many", "begin_renewal", "cancel_renewal", "begin_renewal", "renew")

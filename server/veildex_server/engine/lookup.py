@@ -42,7 +42,7 @@ def require_probes(gallery: Gallery, probes: ByCollection) -> None:
     if gallery.in_renewal and missing:
         raise FormatMismatchError(
             f"gallery {gallery.name!r} is in renewal, and the probe needs a template "
-            f"of the {('old', 'new')[missing[0]]} format too"
+            f"of the {('old', 'new')[missing[0]]} format too; give the client both keys"
         )
     if not probes:
         raise FormatMismatchError(f"the probe does not have the format of gallery {gallery.name!r}")

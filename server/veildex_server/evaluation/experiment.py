@@ -108,7 +108,7 @@ class Experiment:
             ),
         ]
         self.notes += [
-            f"Left out: {part}. That needs {need}; this run has {count:,}."
+            f"Left out: {part}. That needs {need}; this run has {count:,} subjects."
             for met, part, need, count in needs
             if not met
         ]

@@ -128,7 +128,7 @@ class State:
     def gallery(self, name: str, *, even_damaged: bool = False) -> Gallery:
         gallery = self.galleries.get(name)
         if gallery is None:
-            raise GalleryNotFoundError(f"there is no gallery {name[:200]!r}; create it first")
+            raise GalleryNotFoundError(f"there is no gallery {name[:200]!r}; check the name, or create it")
         if gallery.damage and not even_damaged:
             raise DamageError(f"gallery {name!r} is damaged: {gallery.damage}; restore a backup, or drop it")
         return gallery
