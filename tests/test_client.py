@@ -3,13 +3,16 @@
 import asyncio
 import inspect
 import os
+import signal
 import subprocess
 import sys
+import time
+from contextlib import contextmanager
 
 import pytest
 
 import veildex
-from support import external, random_templates
+from support import Server, external, random_templates
 
 
 def public(thing):
@@ -62,6 +65,42 @@ def test_asyncio_client(shared_server, grpc_client, random, tmp_path):
     veildex.restore(tmp_path / "backup", tmp_path / "restored")
     with veildex.open(tmp_path / "restored") as restored:
         assert restored.gallery("g").info().subjects == 699
+
+
+def test_stream_keeps_each_probes_deadline_but_may_idle(tmp_path, random):
+    probe = random_templates(random, 1, external())
+
+    @contextmanager
+    def frozen():
+        server.process.send_signal(signal.SIGSTOP)
+        os.waitpid(server.process.pid, os.WUNTRACED)
+        try:
+            with pytest.raises(veildex.DeadlineError):
+                yield
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+
+    async def asynchronously():
+        async with veildex.aio.connect(server.address, server.token, timeout_s=1) as db:
+            gallery = await db.gallery("g")
+            async with gallery.stream() as camera:
+                assert await camera.identify(probe)
+                with frozen():
+                    await camera.identify(probe)
+                assert await camera.identify(probe)
+
+    with Server(tmp_path / "data") as server:
+        with server.connect() as db:
+            gallery = db.create_gallery("g", probe.format, threshold=0)
+            assert gallery.enrol("s", probe) and gallery.identify(probe)
+        with server.connect(timeout_s=1) as db, db.gallery("g").stream() as camera:
+            assert camera.identify(probe)
+            time.sleep(1.2)
+            assert camera.identify(probe)
+            with frozen():
+                camera.identify(probe)
+            assert camera.identify(probe)
+        asyncio.run(asynchronously())
 
 
 def test_closed_client_says_so(tmp_path, shared_server):

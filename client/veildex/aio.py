@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 from typing import Any, Self
 
 from veildex.calls import Call, Transport, awaitable
-from veildex.errors import UnavailableError
+from veildex.errors import DeadlineError, UnavailableError
 from veildex.operations import administering, enrolling, handle, managing, searching, tokens
 from veildex.remote import TIMEOUT_S, AsyncTransport, Tls
-from veildex.streams import STREAMED, sole_result
+from veildex.streams import LATE, STREAMED, sole_result
 
 __all__ = ["Client", "Gallery", "connect"]
 
@@ -17,7 +17,7 @@ __all__ = ["Client", "Gallery", "connect"]
 class _StreamTransport:
     """See `veildex.streams`."""
 
-    def __init__(self, inner: Transport) -> None:
+    def __init__(self, inner: AsyncTransport) -> None:
         self._inner, self._turn, self._closed = inner, asyncio.Lock(), False
         self._open: dict[str, tuple[asyncio.Queue[Any], Any]] = {}
 
@@ -45,9 +45,12 @@ class _StreamTransport:
         queue, answers = self._open[method]
         try:
             queue.put_nowait(request(query=call.request.query))
-            return response(result=sole_result(await anext(answers, None)))
-        except BaseException:
+            async with asyncio.timeout(self._inner.timeout_s):
+                return response(result=sole_result(await anext(answers, None)))
+        except BaseException as error:
             await self._end_all()
+            if isinstance(error, TimeoutError):
+                raise DeadlineError(LATE) from None
             raise
 
     async def close(self) -> None:
@@ -68,6 +71,9 @@ class Gallery(handle.GalleryHandle):
     @asynccontextmanager
     async def stream(self) -> AsyncIterator["Gallery"]:
         """This gallery, with `identify` and `search` going down one open stream. For a camera."""
+        if not isinstance(self._transport, AsyncTransport):  # It is a stream already.
+            yield self
+            return
         transport = _StreamTransport(self._transport)
         try:
             yield Gallery(transport, self.name, self._formats)

@@ -3,7 +3,7 @@
 import ipaddress
 import json
 import os
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -132,6 +132,7 @@ class _Requests:
 
     def __init__(self, requests: Iterable[Any]) -> None:
         self.failure: Exception | None = None
+        self.cancel: Callable[[], object] = lambda: None
         self._requests = requests
 
     def __iter__(self) -> Iterator[Any]:
@@ -139,6 +140,8 @@ class _Requests:
             yield from self._requests
         except Exception as error:
             self.failure = error
+            if isinstance(error, errors.DeadlineError):  # The server is not answering, so will not end it.
+                self.cancel()
 
 
 class _Remote:
@@ -156,7 +159,7 @@ class _Remote:
             raise errors.AuthenticationError("expected a token such as vdx_..., received other text")
         if _grpc_process.setdefault("id", os.getpid()) != os.getpid():
             raise errors.UnavailableError(_FORKED)
-        self._address, self._timeout_s, self._process = address, timeout_s, os.getpid()
+        self._address, self.timeout_s, self._process = address, timeout_s, os.getpid()
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         target, options = f"dns:///{address}", [*_OPTIONS.items()]
         if tls:
@@ -181,7 +184,7 @@ class _Remote:
         if self._closed:
             raise errors.UnavailableError("the client is closed")
         stream = _Requests(call.request) if isinstance(call.request, Iterator) else None
-        timeout = None if call.lengthy else self._timeout_s
+        timeout = None if call.lengthy else self.timeout_s
         try:
             request = iter(stream) if stream else call.request
             stub = self._stubs(call.method, not isinstance(request, Message), bool(call.sink))
@@ -205,6 +208,8 @@ class RemoteTransport(_Remote):
         return self._answers(answer, stream) if call.sink else answer
 
     def _answers(self, answers: Any, stream: _Requests | None) -> Iterator[Any]:
+        if stream:
+            stream.cancel = answers.cancel
         try:
             yield from answers
         except grpc.RpcError as error:
