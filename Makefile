@@ -7,7 +7,7 @@ demo: .venv/server
 	$(BIN)/veildex demo
 
 test: .venv/dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true
 
 # The long form of the reliability tests. `make torture PART=kills SCALE=0.1` runs a tenth of one part.
 SCALE ?= 1

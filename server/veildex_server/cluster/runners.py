@@ -1,5 +1,6 @@
 """Where tasks run: on local threads, or on Dask, which then schedules, moves data and retries."""
 
+import gc
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -60,6 +61,7 @@ def _connect(address: str, tls: Tls) -> Any:
         import distributed
     except ModuleNotFoundError:
         raise UnavailableError("a scheduler needs Dask; install 'veildex[cluster]'") from None
+    gc.collect()  # If a client that failed earlier is collected while the next starts, Dask deadlocks.
     try:
         files = {name: str(path) for name, path in tls._asdict().items() if path}
         security = distributed.Security(require_encryption=address.startswith("tls://") or None, **files)
