@@ -1,4 +1,5 @@
 import os
+import signal
 
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")  # Servers started by the tests inherit these.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -8,6 +9,9 @@ import pytest
 
 import veildex
 from support import Server, lfw_path
+
+# A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
