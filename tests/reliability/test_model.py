@@ -64,6 +64,15 @@ def test_any_run_of_writes_agrees_with_the_model(tmp_path, small):
             shutil.rmtree(self.folder)
             seen["runs"] += 1
 
+    # What Hypothesis draws changes with its version, so one plain run makes sure of every kind of write.
+    plain = Folder()
+    plain.start(SEED)
+    for turn in range(50):
+        if not (unseen := [kind for kind in Workload.KINDS if not seen[kind]]):
+            break
+        plain.write(["create", "enrol_many", *(["begin_renewal"] * (turn % 2)), *unseen, "finish_renewal"])
+    plain.teardown()
+
     settings = hypothesis.settings(
         max_examples=amount(20, 600),
         stateful_step_count=30,
