@@ -1,57 +1,45 @@
 """The `veildex` command. A command imports what is heavy only when it runs, so that help is quick."""
 
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+
 import click
 
-from veildex.cli import (
-    bench,
-    dedupe,
-    demo,
-    enrol,
-    evaluate,
-    exits,
-    galleries,
-    keys,
-    match,
-    protect,
-    renew,
-    serve,
-    subjects,
-    token,
-    upkeep,
-)
+from veildex.cli import exits
+
+_COMMANDS = {
+    "bench": ("bench",),
+    "dedupe": ("dedupe",),
+    "demo": ("demo",),
+    "enrol": ("enrol",),
+    "evaluate": ("evaluate",),
+    "galleries": ("calibrate", "configure", "create", "drop", "info"),
+    "keys": ("key",),
+    "match": ("identify", "search", "verify"),
+    "protect": ("protect",),
+    "renew": ("renew",),
+    "serve": ("serve",),
+    "subjects": ("delete", "subject"),
+    "token": ("token",),
+    "upkeep": ("backup", "check", "compact", "export", "purge", "restore"),
+}
+_MODULES = {name: module for module, names in _COMMANDS.items() for name in names}
+
+
+class _OnDemand(Mapping[str, click.Command]):
+    def __getitem__(self, name: str) -> click.Command:
+        command: click.Command = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_MODULES)
+
+    def __len__(self) -> int:
+        return len(_MODULES)
 
 
 @click.group(
-    cls=exits.Program,
-    context_settings={"help_option_names": ["-h", "--help"]},
-    commands=[
-        bench.bench,
-        dedupe.dedupe,
-        demo.demo,
-        enrol.enrol,
-        evaluate.evaluate,
-        galleries.calibrate,
-        galleries.configure,
-        galleries.create,
-        galleries.drop,
-        galleries.info,
-        keys.key,
-        match.identify,
-        match.search,
-        match.verify,
-        protect.protect,
-        renew.renew,
-        subjects.delete,
-        subjects.subject,
-        upkeep.backup,
-        upkeep.check,
-        upkeep.compact,
-        upkeep.export,
-        upkeep.purge,
-        upkeep.restore,
-        serve.serve,
-        token.token,
-    ],
+    cls=exits.Program, commands=_OnDemand(), context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.version_option(package_name="veildex", message="%(package)s %(version)s")
 def veildex() -> None:
