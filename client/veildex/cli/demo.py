@@ -1,7 +1,6 @@
 """The command that shows the whole product at work, on a real server that it then removes."""
 
 import time
-import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from veildex.cli.local_server import local_server
 from veildex.cli.output import Printer, Record, say, with_printer
 from veildex.cli.reading import files_argument, located, with_layout
 from veildex.files import Layout, read_batches
+from veildex.names import normal
 from veildex.protection.arithmetic import Rows
 from veildex.protection.embeddings import unit_rows
 
@@ -95,9 +95,7 @@ def _measure(
 ) -> Record:
     found, intruders = (gallery.identify_many(probes, recall=recall) for probes in (mates, strangers))
     matches = [each.match and each.match.subject for each in found]
-    right = sum(
-        match == unicodedata.normalize("NFC", own) for match, own in zip(matches, subjects, strict=True)
-    )
+    right = sum(match == normal(own) for match, own in zip(matches, subjects, strict=True))
     times_s = []
     for probe in mates[:_TIMED_PROBES]:
         start = time.perf_counter()

@@ -3,7 +3,6 @@
 import os
 import sys
 import tempfile
-import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from veildex.cli.output import Printer, progress, say, write_csv
 from veildex.cli.reading import files_argument, located, with_layout
 from veildex.errors import AlreadyExistsError, InputFileError, StorageError
 from veildex.files import Batch, Layout, read_batches
+from veildex.names import normal
 from veildex.output import private_file
 from veildex.protection.arithmetic import Rows
 from veildex.protection.embeddings import unit_rows
@@ -118,7 +118,7 @@ def _read(batches: Iterable[Batch]) -> tuple[Rows, list[str]]:
     for batch in batches:
         with located(batch):
             parts.append(unit_rows(batch.values, None, 0))
-        subjects += [unicodedata.normalize("NFC", subject) for subject in batch.subjects or ()]
+        subjects += [normal(subject) for subject in batch.subjects or ()]
     return np.concatenate(parts), subjects
 
 

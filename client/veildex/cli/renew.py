@@ -1,7 +1,6 @@
 """The command that moves a gallery to a new key while it goes on serving."""
 
 import sys
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,6 +19,7 @@ from veildex.cli.reading import files_argument, started, tracked, with_layout
 from veildex.cli.settings import Settings, Threshold, no_center_option, with_settings, with_threshold
 from veildex.errors import FormatMismatchError, RenewalError, SubjectNotFoundError
 from veildex.files import Batch, Layout
+from veildex.names import normal
 
 _COMMIT_ROWS = 1 << 16
 
@@ -147,7 +147,7 @@ def _due(gallery: Gallery, batches: Iterable[Batch], resuming: bool, missing_ok:
     enrolled = set(gallery.subjects())
     pending = set(gallery.pending_renewal()) if resuming else enrolled
     for batch in tracked("Protecting", batches):
-        subjects = [unicodedata.normalize("NFC", each) for each in batch.subjects or ()]
+        subjects = [normal(each) for each in batch.subjects or ()]
         if not missing_ok and not enrolled.issuperset(subjects):
             row = next(row for row, subject in enumerate(subjects) if subject not in enrolled)
             raise SubjectNotFoundError(

@@ -71,7 +71,7 @@ class Probe(NamedTuple):
 
 @inline
 def text_of(texts: Any, count: int, row: int) -> Bytes:
-    """A row's entry with its NUL. The clamps keep a file that rots while mapped from leading us astray."""
+    """A row's entry with its NUL. The clamps keep a damaged code or offset within the table."""
     code = min(array_at(texts.codes, count, np.uint32)[row], texts.entries - 1) if texts.entries > 1 else 0
     offsets = array_at(texts.offsets, texts.entries + 1, np.int64)
     start = min(max(offsets[code], 0), texts.data_bytes - 1)
