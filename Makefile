@@ -21,7 +21,7 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 docs: .venv/server
-	$(BIN)/python -m veildex.cli.reference > docs/commands.md
+	$(BIN)/python -m veildex_tools.cli.reference > docs/commands.md
 
 # Stubs need a runtime at least as new as their generator, so an old generator has a venv of its own.
 stubs: .tools/protoc

@@ -4,6 +4,7 @@ WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
 COPY client client
 COPY server server
+COPY tools tools
 RUN python -m venv /opt/veildex && /opt/veildex/bin/pip install --no-cache-dir '.[server]'
 
 FROM python:3.11-slim

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 import veildex
 from support import ROOT, Server
-from veildex import cli
+from veildex_tools import cli
 
 PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
 ADDRESS = "127.0.0.1:7443"

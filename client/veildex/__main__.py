@@ -1,3 +1,3 @@
-from veildex.cli import main
+from veildex_tools.cli import main
 
 main()

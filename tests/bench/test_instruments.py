@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import veildex
-from veildex_server.bench import methods, report, targets, timing, workload
-from veildex_server.bench.methods import Found, Method
-from veildex_server.bench.search import one_in_ten
-from veildex_server.bench.timing import Timed
+from veildex_tools.bench import methods, report, targets, timing, workload
+from veildex_tools.bench.methods import Found, Method
+from veildex_tools.bench.search import one_in_ten
+from veildex_tools.bench.timing import Timed
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ import pytest
 from click.testing import CliRunner
 
 from support import missing, program
-from veildex.cli import veildex
-from veildex_server.bench import cases, commands, shapes, workload
+from veildex_tools.bench import cases, commands, shapes, workload
+from veildex_tools.cli import veildex
 
 
 def bench(*words):

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 import veildex
-from veildex import cli
+from veildex_tools import cli
 
 
 @pytest.fixture

@@ -17,8 +17,8 @@ import numpy as np
 import pytest
 
 from support import ROOT, VEILDEX, lfw_path
-from veildex import cli
-from veildex.cli import reference
+from veildex_tools import cli
+from veildex_tools.cli import reference
 
 HEAVY = ("numba", "lmdb", "veildex_server", "pyarrow", "scipy", "h5py", "pandas", "matplotlib", "tqdm")
 COMMANDS = list(reference.commands(click.Context(cli.veildex, info_name="veildex")))
@@ -26,7 +26,7 @@ COMMANDS = list(reference.commands(click.Context(cli.veildex, info_name="veildex
 
 def without(modules, line):
     """Run a command where importing any of `modules` fails."""
-    code = f"import sys; sys.modules.update(dict.fromkeys({modules})); import veildex.cli; veildex.cli.main()"
+    code = f"import sys; sys.modules.update(dict.fromkeys({modules})); import veildex.__main__"
     return subprocess.run([sys.executable, "-c", code, *line.split()], capture_output=True, text=True)
 
 

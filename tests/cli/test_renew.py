@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import veildex
-from veildex.cli import renew
+from veildex_tools.cli import renew
 
 RENEW = "renew staff faces.npz --new-key b.key"
 RIGHT = ["007", "s01", None]

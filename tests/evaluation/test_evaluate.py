@@ -10,8 +10,8 @@ import pytest
 from click.testing import CliRunner
 
 from support import ROOT, lfw_path
-from veildex.cli import veildex
-from veildex_server.evaluation import figures, published
+from veildex_tools.cli import veildex
+from veildex_tools.evaluation import figures, published
 
 
 @pytest.fixture

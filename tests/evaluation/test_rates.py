@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from support import external, pack
-from veildex_server.evaluation import rates, splits, trials
-from veildex_server.evaluation.tables import summarise
+from veildex_tools.evaluation import rates, splits, trials
+from veildex_tools.evaluation.tables import summarise
 
 
 @pytest.mark.parametrize(

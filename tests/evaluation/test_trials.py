@@ -5,7 +5,7 @@ import pytest
 
 import veildex
 from support import external, random_templates, unpack
-from veildex_server.evaluation import trials
+from veildex_tools.evaluation import trials
 
 ENROLLED, PROBES = 150, 220
 

@@ -14,10 +14,10 @@ import veildex
 from operations.tools import audit_text, audited, bare, ending, eventually, query
 from support import Server, near, random_templates
 from veildex import wire
-from veildex.cli import veildex as command
 from veildex.v1 import gallery_pb2 as pb
 from veildex.v1 import token_pb2
 from veildex_server.rpc.access import RULES
+from veildex_tools.cli import veildex as command
 
 # Written out again here, so that opening a method takes two edits.
 ANYONE = {"ListGalleries", "GetGallery"}

@@ -16,8 +16,8 @@ import yaml
 import veildex
 from operations.tools import Authority, eventually
 from support import ROOT, Server, external, near, program, random_templates
-from veildex.cli.serve import serve
-from veildex_server.bench import overload
+from veildex_tools.bench import overload
+from veildex_tools.cli.serve import serve
 
 DEPLOY = ROOT / "deploy"
 RULES = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]

@@ -17,10 +17,10 @@ from prometheus_client import CollectorRegistry
 import veildex
 from operations.tools import Authority, audited, bare, ending, eventually, metric, query
 from support import Server, program
-from veildex.cli import veildex as command
 from veildex_server import app
 from veildex_server.rpc.monitor import Monitor
 from veildex_server.rpc.tls import Certificate
+from veildex_tools.cli import veildex as command
 
 
 @pytest.fixture

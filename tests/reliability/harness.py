@@ -24,7 +24,9 @@ FAILPOINTS = {
 
 # Children are forked from a process that has imported the kernels, and started neither gRPC nor a thread.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["pytest", "veildex.cli", "veildex_server.app", "veildex_server.embedded"])
+processes.set_forkserver_preload(
+    ["pytest", "veildex_tools.cli", "veildex_server.app", "veildex_server.embedded"]
+)
 
 
 def amount(quick, long):

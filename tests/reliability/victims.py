@@ -7,8 +7,8 @@ import sys
 import veildex
 from reliability import harness
 from reliability.model import Workload
-from veildex import cli
 from veildex_server.storage import disk
+from veildex_tools import cli
 
 SCRIPT = (
     *("create", "enrol", "enrol", "enrol_many", "compact", "delete", "enrol", "purge", "enrol", "open"),

@@ -1,0 +1,7 @@
+from veildex_tools.bench import dedupe
+
+
+def test_the_benchmark_times_runs_that_find_the_same_pairs():
+    pairs = {each["name"]: each["pairs"] for each in dedupe.run(2000)}
+    assert pairs["faiss range_search"] == pairs["exact"] == pairs["exact on dask"] == pairs["few pairs"] == 20
+    assert pairs["many pairs"] > 2000

@@ -1,0 +1,93 @@
+"""The command that finds who is enrolled twice."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from veildex import Client
+from veildex.errors import AlreadyExistsError, UnavailableError
+from veildex.limits import THREADS_MAX
+from veildex.output import private_file
+from veildex_tools.cli import output
+from veildex_tools.cli.connection import with_client
+from veildex_tools.cli.options import EXISTING_FILE, NEW_FILE, gallery_argument, overwrite_option
+
+_POSITIVE = click.IntRange(1, 1 << 60)
+
+
+@click.command()
+@gallery_argument
+@click.option("--out", type=NEW_FILE, required=True, help="The CSV file of pairs.")
+@overwrite_option
+@click.option("--against", metavar="OTHER", help="List the pairs between GALLERY and this gallery.")
+@click.option("--threshold", type=int, help="The largest distance of a pair.  [default: the gallery's]")
+@click.option("--recall", type=float, help="The chance of finding a pair at the threshold.  [default: exact]")
+@click.option("--max-pairs", type=_POSITIVE, metavar="N", help="Keep the nearest N pairs.")
+@click.option(
+    "--hub-subjects",
+    type=_POSITIVE,
+    metavar="N",
+    help="A template that matches more subjects is reported, and joins no group.  [default: 20]",
+)
+@click.option(
+    "--allow-matches",
+    type=_POSITIVE,
+    metavar="N",
+    help="Refuse to start if a sample foretells more matches.  [default: 20 for each template]",
+)
+@click.option("--chunk-rows", type=click.IntRange(64, 1 << 20), help="Sizes a task.  [default: 32768]")
+@click.option("--threads", type=click.IntRange(1, THREADS_MAX), help="Local threads.  [default: every core]")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on Dask. Beyond loopback, tls://HOST:PORT.")
+@click.option("--dask-ca-file", type=EXISTING_FILE, help="The authority that signed Dask's certificates.")
+@click.option("--dask-cert", type=EXISTING_FILE, help="The certificate to show the scheduler.")
+@click.option("--dask-key", type=EXISTING_FILE, help="That certificate's private key.")
+@output.with_printer
+@with_client
+def dedupe(
+    client: Client,
+    name: str,
+    out: Path,
+    overwrite: bool,
+    against: str | None,
+    threads: int | None,
+    scheduler: str | None,
+    printer: output.Printer,
+    **given: Any,
+) -> None:
+    """List every pair of subjects within the threshold, and group those that pairs connect.
+
+    The pairs go to the file. Templates that match very many subjects are printed.
+    After an interruption, the same command resumes.
+
+    \b
+    Example:
+      veildex dedupe voters --data ./data --out pairs.csv
+    """
+    try:
+        from veildex_tools.dedupe import dedupe, report, runners
+    except ModuleNotFoundError as error:
+        raise UnavailableError(f"dedupe needs {error.name}; install 'veildex[server]'") from None
+
+    tls = runners.Tls(*(given.pop(f"dask_{part}") for part in ("ca_file", "cert", "key")))
+    if threads if scheduler else any(tls):
+        raise click.UsageError("--threads is for local work, and the --dask options are for --scheduler")
+    if out.exists() and not overwrite:
+        raise AlreadyExistsError(f"{out} exists already; choose another name, or give --overwrite")
+    options = dedupe.Options(**{option: value for option, value in given.items() if value is not None})
+    galleries = [client.gallery(each) for each in (name, against) if each is not None]
+    with (
+        runners.on_dask(scheduler, tls) if scheduler else runners.on_threads(threads) as runner,
+        dedupe.find_duplicates(galleries, Path(f"{out}.resume"), runner, options, output.progress) as done,
+    ):
+        found = done.report
+        with private_file(out, text=True, overwrite=overwrite) as file:
+            output.write_csv(file, report.Pair._fields, (pair._asdict() for pair in found.pairs()))
+        if done.resumed:
+            output.say(f"Resumed: {done.resumed:,} of {output.counted(done.tasks, 'task')} were done before.")
+        pairs, groups = output.counted(found.pair_count, "pair"), output.counted(found.group_count, "group")
+        output.say(f"Wrote {pairs} within distance {done.radius}, in {groups}, to {out}.")
+        if found.hub_count:
+            hubs = output.counted(found.hub_count, "template")
+            output.say(f"Left out of the groups for matching over {options.hub_subjects} subjects: {hubs}.")
+            printer.rows(report.Hub._fields, (hub._asdict() for hub in found.hubs()))

@@ -1,0 +1,214 @@
+"""The command that puts a file's rows into a gallery, and makes the gallery if asked to."""
+
+import heapq
+import sys
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from veildex import Client, Gallery, Rows, TemplateFormat
+from veildex.errors import (
+    AlreadyExistsError,
+    EnrolmentNotFoundError,
+    GalleryNotFoundError,
+    StateError,
+    VeildexError,
+)
+from veildex.files import Batch, Layout
+from veildex_tools.cli.connection import Connect, with_connect
+from veildex_tools.cli.exits import THRESHOLD_ADVICE, Exit
+from veildex_tools.cli.keys import Keys, joined, with_keys_and_secret
+from veildex_tools.cli.options import gallery_argument, pairs
+from veildex_tools.cli.output import Printer, counted, say, with_printer
+from veildex_tools.cli.reading import files_argument, started, tracked, with_layout
+from veildex_tools.cli.settings import (
+    Settings,
+    Threshold,
+    no_center_option,
+    with_indexes,
+    with_settings,
+    with_threshold,
+)
+
+_SAMPLE_SUBJECTS = 100
+_MATCHING_SHARE_MAX = 0.1
+
+
+@click.command()
+@gallery_argument
+@files_argument()
+@with_keys_and_secret
+@click.option("--create", is_flag=True, help="Make the gallery to suit the files, unless it exists.")
+@click.option("--replace", "replacing", is_flag=True, help="Delete these subjects' other templates.")
+@click.option(
+    "--if-new", is_flag=True, help="Enrol only the subjects who match nobody, and list the results."
+)
+@click.option("--request-id", metavar="ID", help="Sent again within 24 hours, the enrolment changes nothing.")
+@click.option("--group", "groups", metavar="NAME", multiple=True, help="A group for all. May be repeated.")
+@click.option("--attribute", metavar="NAME=VALUE", multiple=True, help="One for all. May be repeated.")
+@with_threshold
+@with_settings
+@no_center_option
+@with_indexes
+@with_layout(labelled=True, templates=True, details=True)
+@with_printer
+@with_connect
+def enrol(
+    connect: Connect,
+    name: str,
+    files: Sequence[str],
+    keys: Keys,
+    create: bool,
+    replacing: bool,
+    if_new: bool,
+    request_id: str | None,
+    groups: Sequence[str],
+    attribute: tuple[str, ...],
+    threshold: Threshold,
+    settings: Settings,
+    no_center: bool,
+    indexes: Mapping[str, Any],
+    layout: Layout,
+    printer: Printer,
+) -> None:
+    """Enrol every row of the files, or none.
+
+    A FILE is a file or folder of embeddings or templates, or - for standard input. Templates need no key.
+    Running the same command again makes no duplicates.
+
+    --create takes the dimension from the files, and centres embeddings that share an offset.
+
+    \b
+    Example:
+      veildex enrol staff faces.csv --key staff.key --create --cosine-similarity 0.55 --data ./data
+    """
+    if if_new and replacing:
+        raise click.UsageError("give either --if-new or --replace")
+    if not create and (threshold != Threshold() or indexes["tree"]):
+        raise click.UsageError("a threshold or --tree goes with --create; `veildex configure` changes them")
+    attributes = pairs("--attribute", attribute)
+    first, batches = started(files, layout)
+    with connect(create) as client, ExitStack() as undo:
+        if create and name not in client.galleries():
+            format, batches = settings.format_for(keys.single(), first, batches, find_center=not no_center)
+            with suppress(AlreadyExistsError):  # Somebody else was quicker.
+                client.create_gallery(name, format, threshold=threshold.distance(keys, format), **indexes)
+                undo.callback(_drop_if_empty, client, name)
+        try:
+            gallery = client.gallery(name)
+        except GalleryNotFoundError:
+            raise GalleryNotFoundError(f"there is no gallery {name!r}; --create makes it") from None
+        format = settings.require(gallery.formats[-1], f"gallery {name!r}")
+        distance = threshold.distance(keys, format)
+        if distance is not None and (held := gallery.info().threshold) != distance:
+            if held is not None:
+                raise StateError(
+                    f"gallery {name!r} has the threshold {held}, but the options give {distance}; "
+                    "leave it out, or change it with `veildex configure`"
+                )
+            gallery.configure(threshold=distance)
+        batches = (_with_details(batch, groups, attributes) for batch in tracked("Enrolling", batches))
+        if if_new:
+            return _enrol_if_new(gallery, batches, keys, request_id, printer)
+        sample = _Sample()
+        rows = (_rows(sample.noted(batch) if create else batch, keys, format) for batch in batches)
+        enrolments = gallery.enrol_batches(rows, replace=replacing, request_id=request_id)
+        undo.pop_all()
+        outcome: dict[str, Any] = {"gallery": gallery.name, "rows": len(enrolments)}
+        say(f"Enrolled {counted(len(enrolments), 'row')} in {gallery.name!r}.")
+        if create:
+            enrolments = [enrolments[row] for row in sample.rows.values()]  # Lets go of the rest.
+            outcome |= _review(gallery, enrolments)
+        if printer.as_json or printer.as_csv:
+            printer.record(outcome)
+
+
+def _drop_if_empty(client: Client, name: str) -> None:
+    """The enrolment may have been committed all the same, or somebody else's may."""
+    with suppress(VeildexError):
+        if not client.gallery(name).info().templates:
+            client.drop_gallery(name)
+
+
+def _with_details(batch: Batch, groups: Sequence[str], attributes: dict[str, str]) -> Batch:
+    if groups:
+        batch = replace(batch, groups=[[*own, *groups] for own in batch.groups or [[]] * len(batch)])
+    if attributes:
+        batch = replace(batch, attributes=[own | attributes for own in batch.attributes or [{}] * len(batch)])
+    return batch
+
+
+def _rows(batch: Batch, keys: Keys, format: TemplateFormat) -> Rows:
+    suspended = [each or None for each in batch.suspended or ()] or None  # A file lifts no suspension.
+    [templates] = keys.templates(batch, [format])
+    return Rows(batch.subjects or [], templates, batch.groups, batch.attributes, suspended)
+
+
+def _enrol_if_new(
+    gallery: Gallery, batches: Iterable[Batch], keys: Keys, request_id: str | None, printer: Printer
+) -> None:
+    """All is read first, so that a bad row enrols nobody and a subject's rows are judged together."""
+    formats, subjects, parts = gallery.formats, list[str](), []
+    groups, attributes = list[Any](), list[Any]()
+    for batch in batches:
+        if any(batch.suspended or ()):
+            raise click.UsageError("the file has suspended subjects, and --if-new would enrol them as active")
+        parts.append(keys.templates(batch, formats))
+        subjects += batch.subjects or ()
+        groups += batch.groups or [None] * len(batch)
+        attributes += batch.attributes or [None] * len(batch)
+    admissions = gallery.enrol_if_new_many(
+        subjects, joined(parts), groups=groups, attributes=attributes, request_id=request_id
+    )
+    printer.rows(
+        ["subject", "enrolled", "subject_exists", "matches"],
+        (
+            vars(each)
+            | {
+                "enrolled": each.enrolled,
+                "matches": [found.subject for found in each.candidates],
+                "candidates": [found._asdict() for found in each.candidates],
+            }
+            for each in admissions
+        ),
+    )
+    say(f"Enrolled {sum(map(bool, admissions)):,} of {counted(len(admissions), 'subject')}.")
+    if not all(admissions):
+        sys.exit(Exit.NO)
+
+
+class _Sample:
+    """A row each of the subjects whose ids hash lowest: a fair sample, in bounded memory."""
+
+    def __init__(self) -> None:
+        self.rows: dict[str, int] = {}
+        self._seen = 0
+
+    def noted(self, batch: Batch) -> Batch:
+        rows = {subject: row for row, subject in enumerate(batch.subjects or (), self._seen)} | self.rows
+        lowest = heapq.nsmallest(_SAMPLE_SUBJECTS, rows, lambda id: zlib.crc32(id.encode(errors="replace")))
+        self.rows, self._seen = {subject: rows[subject] for subject in lowest}, self._seen + len(batch)
+        return batch
+
+
+def _review(gallery: Gallery, sample: Sequence[int]) -> dict[str, Any]:
+    """Say how many of the sampled enrolments match another subject, which exposes a wrong threshold."""
+    info, matching = gallery.info(), None
+    say(f"It holds {counted(info.templates, 'template')} of {counted(info.subjects, 'subject')}.")
+    if info.threshold is None:
+        say(f"It has no threshold, so `search` works and `identify` does not yet. {THRESHOLD_ADVICE}")
+    elif len(info.formats) == 1:
+        with suppress(EnrolmentNotFoundError):  # deleted since, or since the request that this one replays
+            matching = sum(bool(gallery.identify(enrolment, k=1)) for enrolment in sample)
+            say(
+                f"At the threshold of {info.threshold} in {info.formats[0].symbols:,}, {matching} of "
+                f"{counted(len(sample), 'sampled subject')} match another subject."
+            )
+        if (matching or 0) > _MATCHING_SHARE_MAX * len(sample):
+            say(f"The threshold is too loose, or people are enrolled under several ids. {THRESHOLD_ADVICE}")
+    sizes = {"subjects": info.subjects, "templates": info.templates, "threshold": info.threshold}
+    return sizes | {"sampled": len(sample), "matching": matching}

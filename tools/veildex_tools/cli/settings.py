@@ -1,0 +1,169 @@
+"""The options that choose a template format and a threshold."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import click
+
+from veildex import limits
+from veildex.errors import FormatMismatchError
+from veildex.files import Batch
+from veildex.protection import SCHEMES, Key, Protector
+from veildex.protection.arithmetic import Rows
+from veildex.templates import TemplateFormat
+from veildex_tools.cli import centering
+from veildex_tools.cli.keys import Keys
+from veildex_tools.cli.options import bundle, pairs
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A format, as far as the command line chose it. None is a choice left open."""
+
+    scheme: str | None = None
+    bits: int | None = None
+    symbol_bits: int | None = None
+    model: str | None = None
+    per_subject: bool | None = None
+    parameters: Mapping[str, int] = field(default_factory=dict)
+
+    def require(self, format: TemplateFormat, owner: str) -> TemplateFormat:
+        """A format that exists already must agree with every choice that was made."""
+        held = format.to_dict() | dict(format.parameters)
+        for name, value in (vars(self) | dict(self.parameters)).items():
+            if name != "parameters" and value not in (None, held.get(name)):
+                raise FormatMismatchError(
+                    f"{owner} has {name.replace('_', '-')} {held.get(name)!r}, but the options say {value!r}"
+                )
+        return format
+
+    def over(self, old: TemplateFormat) -> "Settings":
+        """Fill what was left open from the format that is being renewed."""
+        same = self.scheme in (None, old.scheme)
+        changing = ("center_check", *(() if self.bits is None else ("bits",)))
+        kept = {name: value for name, value in old.parameters.items() if same and name not in changing}
+        return replace(
+            self,
+            scheme=self.scheme or old.scheme,
+            model=old.model if self.model is None else self.model,
+            per_subject=self.per_subject or old.per_subject,
+            parameters=kept | dict(self.parameters),
+        )
+
+    def format(self, key: Key | None, dimension: int | None, center: Rows | None = None) -> TemplateFormat:
+        scheme = self.scheme or "biohash"
+        if scheme == "external":
+            if self.bits is None or key or dimension:
+                raise click.UsageError("--scheme external takes --bits, and no key or embeddings")
+            made = TemplateFormat.external(
+                self.model or "", bits=self.bits, symbol_bits=self.symbol_bits or 1
+            )
+            return self.require(made, "an external format")
+        if dimension is None:
+            raise click.UsageError("give the embeddings' --dimension")
+        if SCHEMES[scheme].keyed != bool(key):
+            advice = "takes no key" if key else "needs a key; `veildex key new FILE` makes one"
+            raise click.UsageError(f"the scheme {scheme} {advice}")
+        options: dict[str, Any] = {**self.parameters, **({} if self.bits is None else {"bits": self.bits})}
+        protector = Protector(
+            key,
+            dimension=dimension,
+            scheme=scheme,
+            model=self.model or "",
+            center=center,
+            per_subject=bool(self.per_subject),
+            **options,
+        )
+        return self.require(protector.format, f"the scheme {scheme}")
+
+    def format_for(
+        self, key: Key | None, first: Batch, batches: Iterator[Batch], *, find_center: bool
+    ) -> tuple[TemplateFormat, Iterator[Batch]]:
+        """The format for files that start with `first`, and all their batches, since this may read some."""
+        if first.format:
+            return self.require(first.format, "the file"), batches
+        if first.bits:
+            external = replace(self, scheme="external", bits=self.bits or first.bits)
+            return self.require(external.format(key, None), "a file of bare templates"), batches
+        center, batches = centering.find(batches) if find_center and key else (None, batches)
+        return self.format(key, first.values.shape[1], center), batches
+
+
+def _settings(parameter: tuple[str, ...], per_subject: bool, **values: Any) -> Settings:
+    given = pairs("--parameter", parameter)
+    for name, value in given.items():
+        if not value.isdecimal() or name in ("key", "dimension", "scheme", "model", "center", "per_subject"):
+            raise click.UsageError(f"--parameter takes a scheme's whole number, as m=256; received {name!r}")
+    parameters = {name: int(value) for name, value in given.items()}
+    return Settings(parameters=parameters, per_subject=per_subject or None, **values)
+
+
+with_settings = bundle(
+    "settings",
+    _settings,
+    click.option("--scheme", type=click.Choice([*SCHEMES, "external"]), help="biohash, unless given."),
+    click.option("--bits", type=int, help="The width of a biohash (2048 unless given) or external template."),
+    click.option(
+        "--symbol-bits", type=click.IntRange(1), help="The width of an external template's symbols."
+    ),
+    click.option("--parameter", metavar="NAME=N", multiple=True, help="One of the scheme's, as m=256."),
+    click.option("--model", metavar="NAME", help="Names the face model, or the maker of external templates."),
+    click.option("--per-subject", is_flag=True, help="Each subject has a secret of their own."),
+)
+no_center_option = click.option("--no-center", is_flag=True, help="Do not remove an offset that all share.")
+with_indexes = bundle(
+    "indexes",
+    dict,
+    click.option(
+        "--pattern-bits",
+        type=click.IntRange(1, limits.PATTERN_BITS_MAX),
+        default=4,
+        show_default=True,
+        help="The length of the patterns that name the bins.",
+    ),
+    click.option("--tree", is_flag=True, help="Build the tree, which about doubles the gallery's size."),
+)
+
+
+@dataclass(frozen=True)
+class Threshold:
+    threshold: int | None = None
+    cosine_similarity: float | None = None
+    cosine_distance: float | None = None
+
+    def __post_init__(self) -> None:
+        if sum(value is not None for value in vars(self).values()) > 1:
+            raise click.UsageError("give one of --threshold, --cosine-similarity and --cosine-distance")
+        similarity = self.cosine_similarity if self.cosine_distance is None else 1 - self.cosine_distance
+        if similarity is not None and similarity <= 0:
+            raise click.UsageError(
+                "expected a cosine similarity above 0, or a cosine distance below 1, or most strangers would "
+                "match. A Euclidean distance d between unit embeddings is a cosine distance of d * d / 2"
+            )
+
+    def distance(self, keys: Keys, format: TemplateFormat) -> int | None:
+        """A cosine needs the key, since the centre is encrypted under it."""
+        if self.cosine_similarity is None and self.cosine_distance is None:
+            return self.threshold
+        return keys.protector([format]).threshold(
+            cosine_similarity=self.cosine_similarity, cosine_distance=self.cosine_distance
+        )
+
+
+class _Distance(click.IntRange):
+    name = "integer"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if "." in str(value):
+            self.fail(f"{value} is no whole number; for a face model's threshold, give --cosine-similarity")
+        return super().convert(value, param, ctx)
+
+
+with_threshold = bundle(
+    "threshold",
+    Threshold,
+    click.option("--threshold", type=_Distance(0), help="The largest template distance that matches."),
+    click.option("--cosine-similarity", type=float, help="Or the model's least similarity that matches."),
+    click.option("--cosine-distance", type=float, help="Or the model's largest distance that matches."),
+)

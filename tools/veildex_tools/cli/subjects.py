@@ -1,0 +1,218 @@
+"""The commands that look after subjects and their enrolments."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import click
+
+from veildex import Client, limits
+from veildex.files import read_subjects
+from veildex_tools.cli.connection import with_client
+from veildex_tools.cli.options import gallery_argument, pairs, yes_option
+from veildex_tools.cli.output import Printer, Record, confirm, counted, say, with_printer
+from veildex_tools.cli.reading import encoding_option, subject_column_option
+
+subject_argument = click.argument("id", metavar="SUBJECT")
+enrolment_argument = click.argument("enrolment", type=click.IntRange(1))
+
+
+@click.command()
+@gallery_argument
+@click.argument("ids", metavar="[SUBJECT]...", nargs=-1)
+@click.option("--file", type=click.Path(allow_dash=True), help="A file of subjects: one a line, or a table.")
+@subject_column_option
+@encoding_option
+@click.option("--missing-ok", is_flag=True, help="Pass over subjects who are not enrolled.")
+@yes_option
+@with_client
+def delete(
+    client: Client,
+    name: str,
+    ids: Sequence[str],
+    file: str | None,
+    subject_column: str | None,
+    encoding: str | None,
+    missing_ok: bool,
+    yes: bool,
+) -> None:
+    """Delete all the subjects, or none.
+
+    They stop matching at once. They leave the disk when the command ends (--data), or at the server's
+    erasure deadline or the next `purge` (--server).
+
+    \b
+    Examples:
+      veildex delete staff 007 008 --data ./data
+      veildex delete staff --file leavers.csv --yes --data ./data
+    """
+    if not ids and not file:
+        raise click.UsageError("name the subjects, or give --file")
+    listed = read_subjects(file, column=subject_column, encoding=encoding) if file else []
+    gallery, subjects = client.gallery(name), dict.fromkeys([*ids, *listed])
+    confirm(f"Delete {counted(len(subjects), 'subject')} from {name!r}?", yes)
+    say(f"Deleted {counted(gallery.delete(*subjects, missing_ok=missing_ok), 'subject')}.")
+
+
+@click.group()
+def subject() -> None:
+    """List, show and change subjects and their enrolments."""
+
+
+@subject.command("list")
+@gallery_argument
+@click.option("--after", metavar="SUBJECT", default="", help="Start after this id, the last of a page.")
+@click.option("--limit", type=click.IntRange(1), help="List at most this many.")
+@click.option("--group", "groups", metavar="NAME", multiple=True, help="Only this group. May be repeated.")
+@with_printer
+@with_client
+def list_subjects(
+    client: Client, name: str, after: str, limit: int | None, groups: Sequence[str], printer: Printer
+) -> None:
+    """List subjects in the order of their ids' UTF-8 bytes.
+
+    \b
+    Example:
+      veildex subject list staff --limit 100 --after 007 --data ./data
+    """
+    gallery = client.gallery(name)
+
+    def records(last: str) -> Iterator[Record]:
+        while page := gallery.subjects(after=last, limit=limits.PAGE_SUBJECTS_MAX, groups=groups or None):
+            yield from ({"subject": each} for each in page)
+            last = page[-1]
+
+    printer.rows(["subject"], islice(records(after), limit))
+
+
+@subject.command()
+@gallery_argument
+@subject_argument
+@with_printer
+@with_client
+def show(client: Client, name: str, id: str, printer: Printer) -> None:
+    """Show a subject's enrolments, groups, attributes and suspension.
+
+    \b
+    Example:
+      veildex subject show staff 007 --data ./data
+    """
+    details = dict(vars(client.gallery(name).subject(id)))
+    printer.record({"subject": details.pop("id"), **details})
+
+
+@subject.command()
+@gallery_argument
+@subject_argument
+@click.option("--group", "groups", metavar="NAME", multiple=True, help="Their groups become these.")
+@click.option("--attribute", metavar="NAME=VALUE", multiple=True, help="Their attributes become these.")
+@click.option("--no-groups", is_flag=True, help="Take them out of every group.")
+@click.option("--no-attributes", is_flag=True, help="Remove all their attributes.")
+@with_client
+def update(
+    client: Client,
+    name: str,
+    id: str,
+    groups: Sequence[str],
+    attribute: tuple[str, ...],
+    no_groups: bool,
+    no_attributes: bool,
+) -> None:
+    """Replace all of a subject's groups, all of their attributes, or both.
+
+    \b
+    Example:
+      veildex subject update staff 007 --group london --group night --attribute desk=12 --data ./data
+    """
+    if (groups and no_groups) or (attribute and no_attributes):
+        raise click.UsageError("--no-groups and --no-attributes cannot go with what they remove")
+    if not (groups or attribute or no_groups or no_attributes):
+        raise click.UsageError("give --group, --attribute, --no-groups or --no-attributes")
+    client.gallery(name).update(
+        id,
+        groups=groups if groups or no_groups else None,
+        attributes=pairs("--attribute", attribute) if attribute or no_attributes else None,
+    )
+    say(f"Updated {id!r}.")
+
+
+@subject.command()
+@gallery_argument
+@subject_argument
+@with_client
+def suspend(client: Client, name: str, id: str) -> None:
+    """Stop a subject from matching, but keep their templates.
+
+    \b
+    Example:
+      veildex subject suspend staff 007 --data ./data
+    """
+    client.gallery(name).suspend(id)
+    say(f"Suspended {id!r}.")
+
+
+@subject.command()
+@gallery_argument
+@subject_argument
+@with_client
+def resume(client: Client, name: str, id: str) -> None:
+    """End a suspension.
+
+    \b
+    Example:
+      veildex subject resume staff 007 --data ./data
+    """
+    client.gallery(name).resume(id)
+    say(f"Resumed {id!r}.")
+
+
+@subject.command()
+@gallery_argument
+@subject_argument
+@click.option("--into", metavar="SUBJECT", required=True, help="Who stays, with their own details.")
+@yes_option
+@with_client
+def merge(client: Client, name: str, id: str, into: str, yes: bool) -> None:
+    """Give all of a subject's templates to another.
+
+    \b
+    Example:
+      veildex subject merge staff 007-again --into 007 --data ./data
+    """
+    gallery = client.gallery(name)
+    confirm(f"Give the templates of {id!r} to {into!r}, and delete {id!r}?", yes)
+    gallery.merge(id, into=into)
+    say(f"Merged {id!r} into {into!r}.")
+
+
+@subject.command()
+@gallery_argument
+@enrolment_argument
+@click.option("--to", metavar="SUBJECT", required=True, help="Who gets it. They may be new.")
+@with_client
+def move_enrolment(client: Client, name: str, enrolment: int, to: str) -> None:
+    """Give one template to another subject.
+
+    \b
+    Example:
+      veildex subject move-enrolment staff 42 --to 008 --data ./data
+    """
+    client.gallery(name).move_enrolment(enrolment, to=to)
+    say(f"Moved enrolment {enrolment} to {to!r}.")
+
+
+@subject.command()
+@gallery_argument
+@enrolment_argument
+@yes_option
+@with_client
+def delete_enrolment(client: Client, name: str, enrolment: int, yes: bool) -> None:
+    """Delete one template, and its subject if it was their last.
+
+    \b
+    Example:
+      veildex subject delete-enrolment staff 42 --data ./data
+    """
+    gallery = client.gallery(name)
+    confirm(f"Delete enrolment {enrolment} from {name!r}?", yes)
+    gallery.delete_enrolment(enrolment)
+    say(f"Deleted enrolment {enrolment}.")

@@ -1,0 +1,84 @@
+"""A private copy of a gallery, ordered by subject and cut into chunks.
+
+The templates lie in files that have no name, so that nothing is left however the process ends.
+The subject ids stay in memory.
+"""
+
+import hashlib
+import itertools
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from veildex import Gallery, results
+from veildex.errors import StateError
+from veildex.templates import TemplateFormat
+from veildex_server.kernels.jit import Ints, Words
+from veildex_server.storage.rows import to_words
+from veildex_server.storage.texts import Texts
+from veildex_tools.dedupe.tasks import Chunk
+
+_COPY_ROWS = 1 << 14
+
+
+class Piece(NamedTuple):
+    first: int  # row of the export
+    chunk: Chunk
+    digest: bytes  # of all that a task sees of it
+
+
+def _mapped(file: IO[bytes], count: int, format: TemplateFormat) -> Words:
+    file.flush()
+    shape = count, -(-format.bits // 64)
+    return np.asarray(np.memmap(file, np.uint64, "r", shape=shape)) if count else np.empty(shape, np.uint64)
+
+
+class Export:
+    """Subjects come in the order of their first enrolment, so a growing gallery changes only at the end."""
+
+    def __init__(
+        self, gallery: Gallery, format: TemplateFormat, folder: Path, advance: Callable[[int], object]
+    ) -> None:
+        names, ids = bytearray(), bytearray()
+
+        def receive(rows: results.Rows) -> None:
+            arrived.write(to_words(rows.templates.bits).tobytes())
+            names.extend("\0".join([*rows.subjects, ""]).encode())
+            ids.extend(np.array(rows.enrolments, np.int64).tobytes())
+            advance(len(rows.subjects))
+
+        with tempfile.TemporaryFile(dir=folder) as arrived, tempfile.TemporaryFile(dir=folder) as ordered:
+            if gallery.export_rows(receive) != format:
+                raise StateError(f"the format of gallery {gallery.name!r} has just changed; try again")
+            subjects, enrolments = Texts.from_bytes(names).canonical(), np.frombuffer(ids, np.int64)
+            earliest = np.full(subjects.entries, np.iinfo(np.int64).max)
+            np.minimum.at(earliest, subjects.codes, enrolments)
+            order = np.lexsort((enrolments, earliest[subjects.codes]))
+            words = _mapped(arrived, len(order), format)
+            for at in range(0, len(order), _COPY_ROWS):
+                ordered.write(words.take(order[at : at + _COPY_ROWS], axis=0).tobytes())
+            self.words = _mapped(ordered, len(order), format)
+        self.name = gallery.name
+        self.subjects = subjects.take(order)  # Codes compare as the ids do.
+        self.enrolments = enrolments[order]
+        self._earliest: Ints = earliest[self.subjects.codes]
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    def cuts(self, known: Sequence[int], chunk_rows: int) -> list[int]:
+        """The enrolment ids at which chunks start. Keeping those `known` confines a change to its chunk."""
+        last = self._earliest.searchsorted(max(known, default=0))
+        return sorted({*known, *self._earliest[last::chunk_rows].tolist()})
+
+    def pieces(self, cuts: Sequence[int]) -> list[Piece]:
+        pieces = []
+        for first, end in itertools.pairwise(sorted({0, *self._earliest.searchsorted(cuts), len(self)})):
+            starts = np.flatnonzero(np.diff(self._earliest[first:end], prepend=-1, append=-1))
+            digest = hashlib.sha256(self.words[first:end].data)
+            digest.update(starts.data)
+            pieces.append(Piece(int(first), Chunk(self.words[first:end], starts), digest.digest()))
+        return pieces
