@@ -46,12 +46,13 @@ class Disk:
             return {name: self._hold(name, descriptor) for name in os.listdir(descriptor)}
 
     def _fsync(self, descriptor):
-        path = Path(os.readlink(f"/proc/self/fd/{descriptor}"))
+        opened = Path(f"/proc/self/fd/{descriptor}")  # This reaches a file that has no name, too.
+        path = opened.readlink()
         if path.is_relative_to(self.root):
             caller = sys._getframe(1)
             caller = caller.f_back if caller.f_code.co_name in ("sync", "sync_folder") else caller
-            what = "folder" if path.is_dir() else "file" if path.name.startswith(".") else path.suffix[1:]
-            self._sync(self._hold(path), f"{what} in {caller.f_code.co_name}")
+            what = "folder" if path.is_dir() else path.suffix[1:] or "file"
+            self._sync(self._hold(opened), f"{what} in {caller.f_code.co_name}")
 
     def _sync(self, inode, kind):
         self.kinds.add(kind)
