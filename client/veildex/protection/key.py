@@ -5,13 +5,12 @@ import hmac
 import os
 import re
 import secrets
-import tempfile
 import unicodedata
 from pathlib import Path
 from typing import Self
 
-from veildex.errors import InvalidInputError, KeyFileError
-from veildex.output import sync_folder
+from veildex.errors import AlreadyExistsError, InvalidInputError, KeyFileError, StorageError
+from veildex.output import private_file
 
 _KEY_BYTES = 32
 _FILE_BYTES_MAX = 1024
@@ -60,20 +59,15 @@ class Key:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a new file that only its owner can read. It appears whole or not at all."""
-        path = Path(path)
         try:
-            with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".veildex-key-") as draft:  # mode 0600
-                draft.write(f"{_FILE_PREFIX}:{self._material.hex()}:{self.id}\n".encode())
-                draft.flush()
-                os.fsync(draft.fileno())
-                os.link(draft.name, path)  # Unlike a rename, a link never replaces a file.
-            sync_folder(path.parent)
-        except FileExistsError:
+            with private_file(path) as file:
+                file.write(f"{_FILE_PREFIX}:{self._material.hex()}:{self.id}\n".encode())
+        except AlreadyExistsError:
             raise KeyFileError(
                 f"{path} already exists, and a key is never overwritten; choose another path"
             ) from None
-        except OSError as error:
-            raise KeyFileError(f"cannot write the key file {path}: {error.strerror}") from None
+        except (InvalidInputError, StorageError) as error:
+            raise KeyFileError(str(error)) from None
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
