@@ -100,9 +100,9 @@ class Authority:
         return path
 
     def issue(self, name, days=30):
-        """The paths of a certificate for 127.0.0.1 and of its key."""
+        """The paths of a certificate for 127.0.0.1 and localhost, and of its key."""
         key, path = ec.generate_private_key(ec.SECP256R1()), self._folder / f"{name}.key"
         form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         path.write_bytes(key.private_bytes(*form))
-        names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-        return self._sign(name, key, days, names), path
+        hosts = [x509.IPAddress(ipaddress.ip_address("127.0.0.1")), x509.DNSName("localhost")]
+        return self._sign(name, key, days, x509.SubjectAlternativeName(hosts)), path
