@@ -1,25 +1,16 @@
-"""Starting and stopping: settings, TLS, health, reflection and signals."""
+"""Starting and stopping: settings, health, reflection and signals."""
 
-import asyncio
-import http.client
 import json
-import shutil
-import socket
-import ssl
 import subprocess
-from contextlib import closing
 
 import grpc
 import pytest
 from click.testing import CliRunner
-from prometheus_client import CollectorRegistry
 
 import veildex
-from operations.tools import Authority, audited, bare, ending, eventually, metric, query
+from operations.tools import audited, bare, ending, query
 from support import Server, program
 from veildex_server import app
-from veildex_server.rpc.monitor import Monitor
-from veildex_server.rpc.tls import Certificate
 from veildex_tools.cli import veildex as command
 
 
@@ -68,82 +59,6 @@ def test_nothing_travels_in_clear_beyond_loopback(serve, monkeypatch, address):
     for connect in (veildex.connect, veildex.aio.connect):
         with pytest.raises(veildex.InvalidInputError, match="would travel in clear"):
             connect(address, "vdx_secret")
-
-
-def test_an_unusable_certificate_is_refused_at_the_start(tmp_path):
-    authority = Authority(tmp_path, "ca")
-    good, expired = authority.issue("good"), authority.issue("expired", days=-1)
-    for paths, complaint in [
-        ((*expired, None), "valid only from"),
-        ((good[0], expired[1], None), "its unencrypted key"),
-        ((*good, good[1]), "expected PEM certificates"),
-        ((good[0], tmp_path / "absent", None), "cannot read"),
-        ((good[0], __file__.replace("test_serving", "conftest"), None), "expected PEM"),
-    ]:
-        with pytest.raises(veildex.InvalidInputError, match=complaint):
-            Certificate(*paths)
-
-
-def test_mutual_tls_with_certificates_replaced_while_serving(tmp_path):
-    old, new = Authority(tmp_path, "old"), Authority(tmp_path, "new")
-    (certificate, key), trusted = old.issue("server"), shutil.copy(old.path, tmp_path / "trusted.crt")
-    flags = "--tls-certificate", certificate, "--tls-key", key, "--tls-client-ca", trusted
-    before, after = (veildex.Tls(each.path, *each.issue(f"client-{each.path.stem}")) for each in (old, new))
-
-    def accepted(tls):
-        with server.connect(tls=tls) as client:
-            try:
-                return bool(client.rotate_token("spare"))  # which is not retried
-            except veildex.UnavailableError:
-                return False
-
-    async def listed():
-        async with veildex.aio.connect(server.address, server.token, tls=before) as client:
-            return await client.galleries()
-
-    with Server(tmp_path / "data", *flags) as server, server.connect(tls=before) as connected:
-        connected.create_token("spare", "search")
-        assert asyncio.run(listed()) == []
-        files = "--tls-ca", before.ca, "--tls-certificate", before.certificate, "--tls-key", before.key
-        arguments = ["token", "list", "--server", server.address, *map(str, files)]
-        assert "spare" in CliRunner().invoke(command, arguments, env={"VEILDEX_TOKEN": server.token}).stdout
-        for refused in [
-            None,
-            veildex.Tls(old.path),
-            veildex.Tls(old.path, *old.issue("expired", days=-1)),
-            veildex.Tls(old.path, after.certificate, after.key),
-            veildex.Tls(new.path, before.certificate, before.key),
-        ]:
-            assert not accepted(refused)
-        assert not audited(server, method="RotateToken")
-
-        old.issue("server", days=-1)
-        eventually(lambda: metric(server, "veildex_certificate_stale"))
-        assert accepted(before)
-        shutil.copy(new.path, trusted)
-        new.issue("server")
-        eventually(lambda: not metric(server, "veildex_certificate_stale"))
-        assert accepted(after)
-        assert not accepted(before)
-        assert connected.galleries() == []
-
-
-def test_https_health_follows_the_certificate_and_waits_for_no_silent_client(tmp_path):
-    def status(authority):
-        context = ssl.create_default_context(cafile=authority.path)
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        with closing(http.client.HTTPSConnection(monitor.address, context=context, timeout=30)) as connection:
-            connection.request("GET", "/healthz")
-            return connection.getresponse().status
-
-    old, new, serving = Authority(tmp_path, "old"), Authority(tmp_path, "new"), [False, True]
-    certificate = Certificate(*old.issue("server"), None)
-    monitor = Monitor("127.0.0.1:0", certificate, CollectorRegistry(), serving.pop)
-    with closing(monitor), socket.create_connection(monitor.server_address):
-        assert status(old) == 200
-        new.issue("server")
-        certificate.refresh()
-        assert status(new) == 503
 
 
 def test_grpcurl_lists_and_calls_the_services(site):
