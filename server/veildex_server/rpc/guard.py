@@ -25,7 +25,7 @@ from veildex.errors import (
 )
 from veildex_server.engine.engine import Engine
 from veildex_server.engine.writer import WAITING_MAX
-from veildex_server.rpc import access, audit
+from veildex_server.rpc import access, audit, tls
 from veildex_server.rpc.capacity import Gate, Places
 from veildex_server.rpc.metrics import Metrics
 from veildex_server.rpc.tokens import Token, Tokens
@@ -176,6 +176,7 @@ class _Call:
         )
 
     def admit(self) -> None:
+        tls.require_unexpired_client(self.context)
         method, authorization = self.method, ""
         for key, value in self.context.invocation_metadata():
             if key == "authorization":
