@@ -11,13 +11,14 @@ FROM python:3.11-slim
 COPY --from=build /opt/veildex /opt/veildex
 RUN install -d -o 10001 -g 10001 -m 0700 /var/lib/veildex
 # The kernels are compiled for the host's CPU at the first start, and kept on the volume.
+# [::] serves IPv4 and IPv6, or IPv4 alone on a host without IPv6.
 ENV PATH=/opt/veildex/bin:$PATH \
     NUMBA_CACHE_DIR=/var/lib/veildex/kernels \
     OPENBLAS_NUM_THREADS=1 \
     GRPC_VERBOSITY=NONE \
     VEILDEX_DATA=/var/lib/veildex/data \
-    VEILDEX_SERVE_LISTEN=0.0.0.0:7443 \
-    VEILDEX_SERVE_METRICS_LISTEN=0.0.0.0:9464 \
+    VEILDEX_SERVE_LISTEN=[::]:7443 \
+    VEILDEX_SERVE_METRICS_LISTEN=[::]:9464 \
     VEILDEX_SERVE_TLS_CERTIFICATE=/etc/veildex/tls/tls.crt \
     VEILDEX_SERVE_TLS_KEY=/etc/veildex/tls/tls.key
 USER 10001:10001

@@ -19,6 +19,38 @@ tests:
     alert_rule_test: [{alertname: VeildexDown, eval_time: 30m}]
   - interval: 1m
     input_series:
+      - {series: 'up{job="veildex"}', values: 1x10 stale}
+      - {series: 'up{job="other"}', values: 1x40}
+    alert_rule_test:
+      - alertname: VeildexAbsent
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: veildex}
+            exp_annotations:
+              summary: Prometheus finds no server to scrape.
+              runbook: Its pod is gone or Pending, or the job is not named veildex. Run kubectl describe on the pod.
+  - interval: 1m
+    input_series: # The pod has been replaced.
+      - {series: 'up{job="veildex",instance="a"}', values: 1x10 stale}
+      - {series: 'up{job="veildex",instance="b"}', values: _x12 1x28}
+    alert_rule_test: [{alertname: VeildexAbsent, eval_time: 30m}]
+  - interval: 1m
+    input_series:
+      - {series: 'veildex_gallery_calibration_due{gallery="staff"}', values: 1x40}
+    alert_rule_test:
+      - alertname: VeildexCalibrationDue
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, gallery: staff}
+            exp_annotations:
+              summary: A gallery has changed too much for its last calibration.
+              runbook: Run veildex calibrate again, with --keep-strangers to have it follow growth.
+  - interval: 1m
+    input_series:
+      - {series: 'veildex_gallery_calibration_due{gallery="staff"}', values: 0x40}
+    alert_rule_test: [{alertname: VeildexCalibrationDue, eval_time: 30m}]
+  - interval: 1m
+    input_series:
       - {series: 'veildex_gallery_damaged{gallery="staff"}', values: 1x40}
     alert_rule_test:
       - alertname: VeildexGalleryDamaged

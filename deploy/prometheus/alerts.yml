@@ -8,6 +8,13 @@ groups:
         annotations:
           summary: The server does not answer Prometheus.
           runbook: Read the last lines of its log. A start that is refused says why.
+      - alert: VeildexAbsent
+        expr: absent(up{job="veildex"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Prometheus finds no server to scrape.
+          runbook: Its pod is gone or Pending, or the job is not named veildex. Run kubectl describe on the pod.
       - alert: VeildexGalleryDamaged
         expr: veildex_gallery_damaged > 0
         labels: {severity: critical}
@@ -88,6 +95,13 @@ groups:
         annotations:
           summary: A gallery's old key has been live for a week since its renewal began.
           runbook: See who is left with veildex renew --pending, then renew or drop them.
+      - alert: VeildexCalibrationDue
+        expr: veildex_gallery_calibration_due > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A gallery has changed too much for its last calibration.
+          runbook: Run veildex calibrate again, with --keep-strangers to have it follow growth.
       - alert: VeildexAuditFailing
         expr: increase(veildex_audit_failures_total[5m]) > 0
         labels: {severity: critical}

@@ -67,6 +67,12 @@ def watched(tmp_path):
                 prometheus.kill()
 
 
+def watched_by(rule):
+    """The expression that a rule compares with a bound, or whose absence it reports."""
+    found = re.fullmatch(r"(.+) (?:[<>]|==) [\d.]+|absent\((.+)\)", rule["expr"])
+    return found[1] or found[2]
+
+
 def test_prometheus_answers_every_query_and_agrees_with_the_responses(watched, random):
     server, client, ask = watched
     faces = random_templates(random, 5000, external(512))
@@ -80,7 +86,7 @@ def test_prometheus_answers_every_query_and_agrees_with_the_responses(watched, r
     waiting = [
         each.replace("$instance", server.metrics_address).replace("$__rate_interval", "1m") for each in shown
     ]
-    waiting += [re.fullmatch(r"(.+) (?:[<>]|==) [\d.]+", rule["expr"])[1] for rule in RULES]  # less its bound
+    waiting += [watched_by(rule) for rule in RULES]
     results = []
 
     def load():
@@ -92,7 +98,9 @@ def test_prometheus_answers_every_query_and_agrees_with_the_responses(watched, r
         waiting[:] = [each for each in waiting if not ask(each)]
         return not waiting
 
-    eventually(load)
+    with suppress(AssertionError):  # The next line names the queries.
+        eventually(load)
+    assert waiting == []
     for strategy in ("sieve", "bins", "exact"):
         said = [each.penetration for each in results if each.strategy == strategy]
         series = f'veildex_search_penetration_ratio_%s{{gallery="staff",strategy="{strategy}"}}'
@@ -113,6 +121,7 @@ def test_the_chart_is_valid_and_passes_settings_that_exist():
     made = {each["kind"]: each for each in yaml.safe_load_all(text)}
     pod = made["StatefulSet"]["spec"]["template"]
     assert made["Service"]["spec"]["selector"] == pod["metadata"]["labels"]
+    assert made["Service"]["spec"]["ipFamilyPolicy"] == "PreferDualStack"
     assert made["ServiceMonitor"]["spec"]["selector"]["matchLabels"] == made["Service"]["metadata"]["labels"]
     flags = {each.partition("=")[0] for each in pod["spec"]["containers"][0]["args"][1:]}
     assert flags == {"--tls-client-ca", "--erasure-deadline-s"} <= {each.opts[0] for each in serve.params}

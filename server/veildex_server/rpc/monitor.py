@@ -18,6 +18,7 @@ from veildex_server.rpc.tls import Certificate
 
 _CLIENT_WAIT_S = 5.0
 _CLIENTS_MAX = 32
+_BOTH_FAMILIES = "::"
 
 
 class _Handler(WSGIRequestHandler):
@@ -36,6 +37,8 @@ class Monitor(ThreadingWSGIServer):
         is_serving: Callable[[], bool],
     ) -> None:
         host, port = split_address(address)
+        if host == _BOTH_FAMILIES and not socket.has_dualstack_ipv6():
+            host = "0.0.0.0"  # as gRPC does on a host without IPv6
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             super().__init__((host, port), _Handler)
@@ -49,6 +52,8 @@ class Monitor(ThreadingWSGIServer):
         threading.Thread(target=self.serve_forever, args=[0.1], name="monitor", daemon=True).start()
 
     def server_bind(self) -> None:
+        if self.server_address[0] == _BOTH_FAMILIES:  # Whether it takes IPv4 too is otherwise up to the host.
+            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
         TCPServer.server_bind(self)  # The HTTP server's own would wait on DNS for the host's name.
         self.server_name, self.server_port = "veildex", self.socket.getsockname()[1]
         self.setup_environ()

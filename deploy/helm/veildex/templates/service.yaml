@@ -4,6 +4,7 @@ metadata:
   name: {{ .Release.Name }}
   labels: {{ include "veildex.selector" . }}
 spec:
+  ipFamilyPolicy: PreferDualStack
   selector: {{ include "veildex.selector" . }}
   ports:
     - {name: grpc, port: 7443, targetPort: grpc}
