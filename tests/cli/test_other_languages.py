@@ -5,7 +5,7 @@ import subprocess
 
 import numpy as np
 
-from support import ROOT, program
+from support import ROOT, missing, program
 from veildex import TemplateFormat, hints
 from veildex.protection.scheme import pack
 
@@ -28,7 +28,9 @@ def test_the_node_client_agrees_with_python(remote, run, folder, random):
     node, example = program("node"), folder / "examples" / "node"
     shutil.copytree(ROOT / "protos", folder / "protos")
     shutil.copytree(ROOT / "examples" / "node", example, ignore=shutil.ignore_patterns("node_modules"))
-    subprocess.run([program("npm"), "install", "--no-audit", "--no-fund"], cwd=example, check=True)
+    install = [program("npm"), "install", "--no-audit", "--no-fund", "--fetch-retries=1"]
+    if subprocess.run(install, cwd=example).returncode:
+        missing("the example's packages from an npm registry")
     subprocess.run([node, example / "vectors.test.js"], check=True)
 
     np.savez("more.npz", embeddings=random.standard_normal((1500, 64)), subjects=np.arange(1500).astype(str))

@@ -11,7 +11,7 @@ import veildex
 from reliability import harness
 from reliability.harness import SEED, amount, assert_no_garbage, failing_at, report, state_of
 from reliability.model import Workload, format_of, templates
-from support import Server, external, missing, random_templates
+from support import Server, external, missing, program, random_templates
 
 pytestmark = pytest.mark.usefixtures("small")
 FAULTS = {veildex.DiskFullError: harness.no_room, veildex.StorageError: harness.io_error}
@@ -22,11 +22,11 @@ def tiny_disk(tmp_path):
     """A real file system of 8 MiB."""
     path = tmp_path / "disk"
     path.mkdir()
-    mount = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", path], capture_output=True)
-    if mount.returncode:
+    mount, umount = program("mount"), program("umount")
+    if subprocess.run([mount, "-t", "tmpfs", "-o", "size=8m", "tmpfs", path], capture_output=True).returncode:
         missing("the right to mount a tmpfs")
     yield path
-    subprocess.run(["umount", "--lazy", path], check=True)
+    subprocess.run([umount, "--lazy", path], check=True)
 
 
 def fill(path, leaving=0):
