@@ -16,17 +16,37 @@ import veildex
 
 ROOT = Path(__file__).resolve().parent.parent
 VEILDEX = [sys.executable, "-m", "veildex"]
+# For each program whose older releases lack what the tests use: how to ask its version, and the oldest.
+_OLDEST_VERSIONS = {
+    "helm": ("version", "3"),
+    "node": ("--version", "20.11"),
+    "openssl": ("version", "3"),
+    "promtool": ("--version", "2.33"),
+    "systemd-analyze": ("--version", "250"),
+}
 
 
 def missing(what):
     """Skip the test by naming what it lacks. In CI nothing may be lacking."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+    in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
+    (pytest.fail if in_ci else pytest.skip)(f"needs {what}")
 
 
 def program(name):
-    """The path of an outside program, on PATH or where `.ci/run` installs it."""
-    search = os.pathsep.join([str(ROOT / ".tools" / "conda" / "bin"), os.environ["PATH"]])
-    return shutil.which(name, path=search) or missing(name)
+    """The path of an outside program that is new enough, on PATH or where `.ci/run` installs it."""
+    search = os.pathsep.join([str(ROOT / ".tools" / "conda" / "bin"), os.environ.get("PATH", "")])
+    path = shutil.which(name, path=search) or missing(name)
+    if name in _OLDEST_VERSIONS:
+        asking, oldest = _OLDEST_VERSIONS[name]
+        said = subprocess.run([path, asking], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        version = re.search(r"\d+(\.\d+)*", said.stdout)
+        if said.returncode or not version or _numbers(version[0]) < _numbers(oldest):
+            missing(f"{name} {oldest} or later")
+    return path
+
+
+def _numbers(version):
+    return [int(part) for part in version.split(".")]
 
 
 def lfw_path():

@@ -3,7 +3,7 @@
 import itertools
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ import pytest
 import veildex
 from support import ROOT, Server, external, random_templates
 from veildex import LimitError
+from veildex_server.storage.catalog import Catalog
 
 CAPPED = (
     "import resource, runpy, sys; "
@@ -66,20 +67,21 @@ def test_limits_hold_on_a_server(embedded_client, tmp_path):
         try_every_limit(db)
 
 
-def test_lmdb_neither_fills_its_map_nor_runs_out_of_readers(embedded_client, tmp_path):
-    """By default it has a map of 10 MiB and 126 readers."""
-    center = bytes(100_000)
-    formats = [
-        veildex.TemplateFormat(scheme="test", bits=32, model=str(number), center=center)
-        for number in range(200)
-    ]
-
-    def use(format):
-        template = random_templates(np.random.default_rng(0), 1, format)
-        gallery = embedded_client.create_gallery(format.model, format, threshold=0)
+def test_lmdb_does_not_fill_its_map(embedded_client, tmp_path, random):
+    """By default it has a map of 10 MiB."""
+    for name in map(str, range(200)):
+        format = veildex.TemplateFormat(scheme="test", bits=32, model=name, center=bytes(100_000))
+        template = random_templates(random, 1, format)
+        gallery = embedded_client.create_gallery(name, format, threshold=0)
         gallery.enrol("s", template)
-        return gallery.identify(template).match.subject
-
-    with ThreadPoolExecutor(200) as pool:
-        assert list(pool.map(use, formats)) == ["s"] * 200
+        assert gallery.identify(template).match.subject == "s"
     assert (tmp_path / "data" / "catalog.lmdb").stat().st_size > 10 << 20
+
+
+def test_lmdb_does_not_run_out_of_readers(tmp_path):
+    """By default it has 126. Searches use none, so these are scans, each of which holds one until it ends."""
+    Catalog.create(tmp_path, {b"first": b"", b"second": b""})
+    with closing(Catalog(tmp_path)) as catalog:
+        scans = [catalog.scan(b"") for _ in range(200)]
+        assert [next(scan)[0] for scan in scans] == [b"first"] * 200
+        assert [[key for key, _ in scan] for scan in scans] == [[b"second"]] * 200

@@ -9,7 +9,8 @@ import pytest
 import veildex
 from veildex_tools.bench import methods, report, targets, timing, workload
 from veildex_tools.bench.methods import Found, Method
-from veildex_tools.bench.search import one_in_ten
+from veildex_tools.bench.search import Search, one_in_ten
+from veildex_tools.bench.stage import Settings, Stage
 from veildex_tools.bench.timing import Timed
 
 
@@ -88,6 +89,18 @@ def test_a_batchs_time_is_divided_among_distinct_probes_of_each_kind(work):
     assert (row["mated_ms"], row["strangers_ms"], row["median_ms"]) == pytest.approx((1, 3, 2))
     assert row["mated_p99_ms"] is None
     assert len(set(seen)) == len(seen)
+
+
+def test_each_method_is_set_against_the_faiss_flat_before_it(people):
+    def taking(name, seconds):
+        method = Method(name, "", lambda probes: Timed(seconds), list)
+        method.score["mates_tried"] = 1  # so that it is only timed
+        return method
+
+    seconds = {"first": 1, "FAISS flat": 8, "ours": 2, "FAISS flat, threads 2": 6, "ours, threads 2": 12}
+    with Stage(Settings(people, 400, seconds=0)) as stage:
+        rows = Search(stage).table("Identify", [taking(*each) for each in seconds.items()])
+    assert [row["times_flat"] for row in rows] == [None, 1, 4, 1, 0.5]
 
 
 @pytest.mark.parametrize(("lost", "enough"), [([], True), ([150], True), ([150, 199], False), ([0, 1], True)])

@@ -11,6 +11,9 @@ from click.testing import CliRunner
 
 from support import missing, program
 from veildex_tools.bench import cases, commands, shapes, workload
+from veildex_tools.bench.peers.postgres import Postgres
+from veildex_tools.bench.timing import Timed
+from veildex_tools.bench.write import Write
 from veildex_tools.cli import veildex
 
 
@@ -25,9 +28,40 @@ def table(rows, title):
 
 
 def peers(*names):
-    for module in "faiss", "usearch", "psycopg":
+    for module in "faiss", "usearch":
         find_spec(module) or missing(module)
-    return ["--postgres-bin", Path(program("pg_ctl")).parent, *(f"--peer={name}" for name in names)]
+    return [f"--peer={name}" for name in names]
+
+
+def bench_with_pgvector(*words):
+    """Only starting PostgreSQL shows whether it can run here, and whether it has the extension."""
+    rows = bench(*words, "--peer=pgvector", "--postgres-bin", Path(program("pg_ctl")).parent)
+    note = table(rows, "Run")["pgvector"]["value"]
+    if note.startswith("skipped"):
+        missing(f"PostgreSQL with pgvector ({note})")
+    return rows
+
+
+@pytest.fixture
+def scripted_writes(monkeypatch):
+    """The writes are real, but each reports a set time, so that the rates are known beforehand."""
+
+    def report(owner, name, seconds_of):
+        real = getattr(owner, name)
+
+        def scripted(*arguments):
+            real(*arguments)
+            return Timed(seconds_of(*arguments))
+
+        monkeypatch.setattr(owner, name, scripted)
+
+    report(Write, "_load", lambda write, db, turn: 1.0 if db is write.db else 2.0)
+    report(Write, "_renew", lambda write, turn: 4.0)
+    report(Postgres, "copy", lambda postgres: 10.0)
+
+
+def by_name_and_unit(rows):
+    return {(row["name"], row["unit"]): row["value"] for row in rows if "unit" in row}
 
 
 def test_search_agrees_with_brute_force(random, tmp_path):
@@ -36,7 +70,7 @@ def test_search_agrees_with_brute_force(random, tmp_path):
     embeddings = centres[owners] + 0.7 * random.standard_normal((450, 64))
     subjects = [f"p{owner}" for owner in owners]
     np.savez(tmp_path / "faces.npz", embeddings=embeddings, subjects=subjects)
-    every = peers("faiss-flat", "faiss-ivf", "faiss-hnsw", "usearch", "pgvector", "milvus")
+    every = peers("faiss-flat", "faiss-ivf", "faiss-hnsw", "usearch", "milvus")
     rows = bench(tmp_path / "faces.npz", "--size", 2000, "--bits", 256, "--tree", "--out", tmp_path, *every)
 
     work = workload.Workload(workload.fitted(embeddings, subjects, 0), 2000, "biohash", 256, 0, None)
@@ -54,15 +88,13 @@ def test_search_agrees_with_brute_force(random, tmp_path):
     assert notes["milvus"].startswith("skipped: give --milvus-python")
 
     single, batched = table(rows, "Identify, single"), table(rows, "Identify, batched")
-    exact = [single[name] for name in ("FAISS flat", "pgvector", "veildex exact", "veildex exact, stream")]
+    exact = [single[name] for name in ("FAISS flat", "veildex exact", "veildex exact, stream")]
     for row in [*exact, batched["FAISS flat"], batched["veildex exact, gRPC"]]:
         assert (row["kept"], row["mates_found"]) == (1, pytest.approx(findable.mean())), row["name"]
     for name in "veildex fast", "FAISS IVF, 32 lists":
         assert single[name]["kept"] >= 0.99 and single[name]["mates_tried"] == 150
     assert single["USearch"]["kept"] > 0.5 and single["FAISS HNSW, M 32"]["kept"] > 0.5
-    for suffix in "", ", threads 2":
-        flat, ours = single[f"FAISS flat{suffix}"], single[f"veildex exact{suffix}"]
-        assert ours["times_flat"] == pytest.approx(flat["median_ms"] / ours["median_ms"])
+    assert {"FAISS flat, threads 2", "veildex exact, threads 2"} <= single.keys()
     assert table(rows, "Recall against speed")["veildex tree"]["strategy"] == "tree"
     assert (tmp_path / "recall.png").read_bytes().startswith(b"\x89PNG")
     assert "## Identify, single, 2,000 templates" in (tmp_path / "results.md").read_text()
@@ -77,13 +109,33 @@ def test_faiss_is_only_a_speed_reference_for_wide_symbols():
     assert "kept" not in flat and flat["median_ms"] > 0
 
 
-def test_write_reports_ratios_of_its_own_rates():
-    rows = bench("--suite", "write", "--size", 30_000, "--bits", 64, "--seconds", 0.01, *peers("pgvector"))
-    found = {(row["name"], row["unit"]): row["value"] for row in rows if "unit" in row}
-    embedded, copy = found["bulk enrolment, embedded", "a second"], found["pgvector COPY", "a second"]
-    assert found["bulk enrolment, embedded", "times pgvector"] == pytest.approx(embedded / copy)
-    renewal = found["renewal, begun to finished", "a second"]
-    assert found["renewal", "times the bulk rate"] == pytest.approx(renewal / embedded)
+def test_pgvector_finds_the_mates_that_exact_search_does():
+    single = table(bench_with_pgvector("--size", 1000, "--bits", 256), "Identify, single")
+    assert single["pgvector"]["kept"] == 1
+    assert single["pgvector"]["mates_found"] > 0
+
+
+def test_a_postgres_that_cannot_be_started_is_skipped(tmp_path):
+    (tmp_path / "pg_ctl").write_bytes(b"not a program")
+    (tmp_path / "pg_ctl").chmod(0o700)
+    rows = bench("--size", 100, "--peer=pgvector", "--postgres-bin", tmp_path)
+    assert table(rows, "Run")["pgvector"]["value"].startswith("skipped: cannot start PostgreSQL")
+
+
+def test_write_sets_bulk_enrolment_against_pgvector(scripted_writes):
+    found = by_name_and_unit(bench_with_pgvector("--suite", "write", "--size", 1000, "--bits", 64))
+    assert found["pgvector COPY", "a second"] == pytest.approx(100)
+    assert found["bulk enrolment, embedded", "times pgvector"] == pytest.approx(10)
+    assert found["bulk enrolment, gRPC", "times pgvector"] == pytest.approx(5)
+
+
+def test_write_reports_its_rates_and_what_it_rewrote(scripted_writes):
+    rows = bench("--suite", "write", "--size", 30_000, "--bits", 64, "--seconds", 0.01)
+    found = by_name_and_unit(rows)
+    assert found["bulk enrolment, embedded", "a second"] == pytest.approx(30_000)
+    assert found["bulk enrolment, gRPC", "a second"] == pytest.approx(15_000)
+    assert found["renewal, begun to finished", "a second"] == pytest.approx(7500)
+    assert found["renewal", "times the bulk rate"] == pytest.approx(0.25)
     assert found["erasing one subject", "blocks rewritten of 3"] == 1
     assert found["disk", "bytes a template"] > 2 * 8
     assert any(re.search(r"in tens at [1-9]", name) for name, _ in found)

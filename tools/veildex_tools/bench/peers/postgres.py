@@ -26,7 +26,10 @@ class Postgres:
         import psycopg
 
         self._work, self._bits = work, work.format.bits
-        options = self._start(stage)
+        try:
+            options = self._start(stage)
+        except (OSError, LookupError) as error:  # For one, "nobody" cannot run what is in root's home.
+            raise MissingPeerError(f"cannot start PostgreSQL: {error}") from None
         self.connection: Any = stage.enter_context(psycopg.connect(**options, autocommit=True))
         try:
             self.execute("CREATE EXTENSION vector")
