@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, FuncFormatter
 
 from veildex_tools.evaluation import published
-from veildex_tools.evaluation.experiment import FPIR, NORMAL, STOLEN_TOKEN
+from veildex_tools.evaluation.experiment import NORMAL, STOLEN_TOKEN
+from veildex_tools.evaluation.rates import FPIR
 from veildex_tools.evaluation.settings import COSINE
 from veildex_tools.evaluation.tables import Row, Table
 
@@ -41,6 +42,7 @@ def draw(tables: Mapping[str, Table]) -> dict[str, bytes | None]:
 
 def _svg(figure: Figure) -> bytes:
     lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
+    # One legend serves all the panels. Matplotlib starts the label of an unnamed line with an underscore.
     named = {label: line for label, line in lines.items() if not label.startswith("_")}
     figure.legend(named.values(), named.keys(), loc="outside lower center", ncols=min(len(named), 4))
     file = io.BytesIO()
@@ -56,19 +58,25 @@ def _panels(schemes: Sequence[str], x_label: str, y_label: str) -> tuple[Figure 
     """A panel for each scheme, two to a line."""
     if not schemes:
         return None, {}
-    lines, columns = (len(schemes) + 1) // 2, min(len(schemes), 2)
-    figure = Figure((9, 0.7 + 3 * lines), layout="constrained")
-    panels = {name: figure.add_subplot(lines, columns, place) for place, name in enumerate(schemes, 1)}
-    for name, axes in panels.items():
-        axes.set(title=name, xlabel=x_label, ylabel=y_label, ylim=(-2, 103))
+    grid_rows, grid_columns = (len(schemes) + 1) // 2, min(len(schemes), 2)
+    figure = Figure((9, 0.7 + 3 * grid_rows), layout="constrained")
+    panels = {}
+    for number, scheme in enumerate(schemes, 1):
+        panels[scheme] = figure.add_subplot(grid_rows, grid_columns, number)
+        panels[scheme].set(title=scheme, xlabel=x_label, ylabel=y_label, ylim=(-2, 103))
     return figure, panels
 
 
 def _curve(axes: Any, rows: Sequence[Row], x: str, y: str, label: str, **style: Any) -> None:
     """`y` in percent, in a band that is its interval."""
-    across, mean, error = (np.array([row[name] for row in rows], float) for name in (x, y, f"{y}_ci95"))
-    (line,) = axes.plot(across, 100 * mean, label=label, markersize=4, **style)
-    axes.fill_between(across, 100 * (mean - error), 100 * (mean + error), fc=line.get_color(), alpha=0.2)
+
+    def column(name: str) -> Any:
+        return np.array([row[name] for row in rows], float)  # An empty cell becomes NaN, and is not drawn.
+
+    mean, half_width = column(y), column(f"{y}_ci95")
+    (line,) = axes.plot(column(x), 100 * mean, label=label, markersize=4, **style)
+    low, high = 100 * (mean - half_width), 100 * (mean + half_width)
+    axes.fill_between(column(x), low, high, facecolor=line.get_color(), alpha=0.2)
 
 
 def _closed_set(table: Table) -> Figure | None:
@@ -78,9 +86,10 @@ def _closed_set(table: Table) -> Figure | None:
         _curve(axes, rows, "pattern_bits", "hit_rate", "Hit rate", color="C0", marker="o")
         _curve(axes, rows, "pattern_bits", "penetration", "Penetration", color="C1", marker="s")
         _curve(axes, rows, "pattern_bits", "true_penetration", "True work", color="C1", linestyle=":")
-        for (name, bits), values in published.CLOSED_SET.items():
+        for (name, bits), paper in published.CLOSED_SET.items():
             if name == scheme:
-                axes.plot([bits, bits], values[-2:], "kx", markersize=5, label="The paper")
+                percents = [paper.hit_rate_percent, paper.penetration_percent]
+                axes.plot([bits, bits], percents, "kx", markersize=5, label="The paper")
     return figure
 
 
@@ -119,6 +128,6 @@ def _ranks(table: Table) -> Figure:
         _curve(axes, rows, "rank", "identification_rate", scheme, marker="o")
     axes.xaxis.set_major_formatter("{x:g}")
     # Stretched near 100%, where good schemes lie close together.
-    axes.set_yscale("function", functions=(lambda rate: np.arcsinh(rate - 100), lambda at: 100 + np.sinh(at)))
+    axes.set_yscale("function", functions=(lambda rate: np.arcsinh(rate - 100), lambda y: 100 + np.sinh(y)))
     axes.yaxis.set_major_locator(FixedLocator([0, 50, 70, 80, 90, 95, 98, 99, 100]))
     return figure

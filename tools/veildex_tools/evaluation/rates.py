@@ -6,11 +6,24 @@ import numpy as np
 
 from veildex_server.kernels.jit import Ints
 
+FPIR = 0.01  # at which a single FNIR is quoted
+ADVISED_FPIRS = (FPIR, 0.001)  # for which a threshold is given
+
+
+def is_countable(rate: float, trials: int) -> bool:
+    """Whether one error in so many trials is within the rate."""
+    return trials * rate >= 1
+
+
+def _errors_allowed(rate: float, trials: int) -> int:
+    return int(rate * trials + 1e-9)  # 0.29 * 100 is just below 29.
+
 
 def fnir(mates: Ints, strangers: Ints, fpir: float) -> float:
     """The share of mates missed at the loosest threshold that lets in at most `fpir` of the strangers."""
-    allowed = int(fpir * len(strangers) + 1e-9)  # 0.29 * 100 is just below 29.
-    return float(np.mean(mates >= np.partition(strangers, allowed)[allowed]))
+    allowed = _errors_allowed(fpir, len(strangers))
+    nearest_refused = np.partition(strangers, allowed)[allowed]
+    return float(np.mean(mates >= nearest_refused))
 
 
 def linkability(mated: Ints, non_mated: Ints) -> float:
@@ -18,7 +31,11 @@ def linkability(mated: Ints, non_mated: Ints) -> float:
 
     The densities are histograms, whose number of bins follows Rice's rule for the mated sample.
     """
-    edges = np.histogram_bin_edges(np.concatenate((mated, non_mated)), math.ceil(2 * len(mated) ** (1 / 3)))
-    same, other = (np.histogram(each, edges)[0] / len(each) for each in (mated, non_mated))
-    same, other = same[same > 0], other[same > 0]
-    return float(same @ np.maximum(2 * same / (same + other) - 1, 0))
+    bin_count = math.ceil(2 * len(mated) ** (1 / 3))
+    edges = np.histogram_bin_edges(np.concatenate((mated, non_mated)), bin_count)
+    mated_shares = np.histogram(mated, edges)[0] / len(mated)
+    non_mated_shares = np.histogram(non_mated, edges)[0] / len(non_mated)
+    has_mates = mated_shares > 0
+    mated_shares, non_mated_shares = mated_shares[has_mates], non_mated_shares[has_mates]
+    local_linkability = np.maximum(2 * mated_shares / (mated_shares + non_mated_shares) - 1, 0)
+    return float(mated_shares @ local_linkability)

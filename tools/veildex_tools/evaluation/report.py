@@ -24,10 +24,10 @@ def page(experiment: Experiment) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"measure": measure, "commas": "{:,}".format}
-    drawn = figures.draw(experiment.tables)
+    svgs = figures.draw(experiment.tables)
     return environment.get_template("report.html.jinja").render(
         run=experiment,
         published=published,
-        plots={name: svg and base64.b64encode(svg).decode() for name, svg in drawn.items()},
+        plots={name: base64.b64encode(svg).decode() if svg else None for name, svg in svgs.items()},
         **experiment.tables,
     )

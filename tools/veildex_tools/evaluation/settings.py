@@ -16,7 +16,9 @@ PAPER: Mapping[str, Mapping[str, int]] = {
     "iom-grp": {"m": 512, "q": 16},
     "iom-urp": {"m": 512, "p": 10, "k": 50},
 }
-COSINE, DEFAULT = "cosine", "default"  # the baseline, and the protector that has no option set
+COSINE = "cosine"  # the label of the unprotected baseline
+DEFAULT = "default"  # the label of the protector that has no option set
+_PROTECTOR_OPTIONS = {"key", "dimension", "scheme", "model", "center", "per_subject"}
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,29 @@ class Setting:
     @classmethod
     def parse(cls, text: str) -> Self:
         """Read `NAME` or `module:Class`, and any `,parameter=value` after it."""
-        name, *pairs = text.split(",")
-        if not all(re.fullmatch(r"\w+=-?\d{1,10}", pair) for pair in pairs):
-            raise InvalidInputError(f"expected whole-number parameters, as in iom-urp,p=2; received {text!r}")
-        given = {key: int(value) for key, value in (pair.split("=") for pair in pairs)}
-        if given.keys() & {"key", "dimension", "scheme", "model", "center", "per_subject"}:
+        name, *assignments = text.split(",")
+        parameters = {}
+        for assignment in assignments:
+            if not re.fullmatch(r"\w+=-?\d{1,10}", assignment):
+                raise InvalidInputError(
+                    f"expected whole-number parameters, as in iom-urp,p=2; received {text!r}"
+                )
+            parameter, value = assignment.split("=")
+            parameters[parameter] = int(value)
+        if parameters.keys() & _PROTECTOR_OPTIONS:
             raise InvalidInputError(f"expected only the scheme's own parameters, received {text!r}")
         kind = SCHEMES.get(name) or _plug_in(name)
-        return cls(",".join([kind.name, *pairs]), kind, {**PAPER.get(kind.name, {}), **given})
+        label = ",".join([kind.name, *assignments])
+        return cls(label, kind, options={**PAPER.get(kind.name, {}), **parameters})
 
     def protector(self, key: Key, dimension: int, *, per_subject: bool = False) -> Protector:
-        own = key if self.kind.keyed else None
-        return Protector(own, dimension=dimension, scheme=self.kind, per_subject=per_subject, **self.options)
+        return Protector(
+            key if self.kind.keyed else None,
+            dimension=dimension,
+            scheme=self.kind,
+            per_subject=per_subject,
+            **self.options,
+        )
 
 
 def _plug_in(name: str) -> type[Scheme]:

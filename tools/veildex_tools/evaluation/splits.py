@@ -33,22 +33,37 @@ class Split:
 
 
 def rows_by_subject(subjects: Sequence[str]) -> list[list[int]]:
-    found: dict[str, list[int]] = {}
+    rows: dict[str, list[int]] = {}
     for row, subject in enumerate(subjects):
-        found.setdefault(subject, []).append(row)
-    return list(found.values())
+        rows.setdefault(subject, []).append(row)
+    return list(rows.values())
 
 
 def draw(people: Sequence[Sequence[int]], random: np.random.Generator, limit: int, images: int = 1) -> Split:
-    """Take up to `limit` subjects who have images for two templates, and as many who have them for one."""
+    """Take up to `limit` subjects who have images for two templates, and as many who have them for one.
+
+    `people` has each subject's rows. A template is made of `images` images.
+    """
     shuffled = [people[index] for index in random.permutation(len(people))]
+    with_two_templates = [rows for rows in shuffled if len(rows) >= 2 * images][:limit]
+    with_one_template = [rows for rows in shuffled if images <= len(rows) < 2 * images][:limit]
+    pairs = _pick_rows(with_two_templates, 2 * images, random)
+    singles = _pick_rows(with_one_template, images, random)
+    return Split(
+        references=pairs[:, :images],
+        probes=np.concatenate((pairs[:, images:], singles)),
+        enrolled=len(pairs) - _count_held_out(len(pairs), len(singles)),
+    )
 
-    def pick(able: list[Sequence[int]], count: int) -> Ints:
-        chosen = [random.permutation(rows)[:count] for rows in able[:limit]]
-        return np.array(chosen, np.int64).reshape(-1, count)
 
-    pairs = pick([rows for rows in shuffled if len(rows) >= 2 * images], 2 * images)
-    singles = pick([rows for rows in shuffled if images <= len(rows) < 2 * images], images)
-    wanted = min((len(pairs) + len(singles)) // 2, _HELD_OUT_MAX)
-    held_out = max(wanted - len(singles), 0) if wanted >= STRANGERS_MIN else 0
-    return Split(pairs[:, :images], np.concatenate((pairs[:, images:], singles)), len(pairs) - held_out)
+def _pick_rows(people: Sequence[Sequence[int]], count: int, random: np.random.Generator) -> Ints:
+    picked = [random.permutation(rows)[:count] for rows in people]
+    return np.array(picked, np.int64).reshape(-1, count)
+
+
+def _count_held_out(pairs: int, singles: int) -> int:
+    """How many subjects with a mate are not enrolled, so that there are enough strangers."""
+    strangers_wanted = min((pairs + singles) // 2, _HELD_OUT_MAX)
+    if strangers_wanted < STRANGERS_MIN:
+        return 0
+    return max(strangers_wanted - singles, 0)

@@ -1,6 +1,8 @@
 """What searches would return, from the kernels that the server searches with.
 
 Each probe is compared with each reference once. The answer for every number of bins follows from that.
+A comparison is kept as a score: distance x the number of references + the reference's row. So the least
+score is the nearest reference, and a tie goes to the first subject, as in a gallery.
 """
 
 from collections.abc import Callable
@@ -19,8 +21,10 @@ from veildex_server.storage.rows import to_words
 PATTERN_BITS = 4  # of the open set
 BINS = 1 << PATTERN_BITS
 NOBODY = 1 << 30  # the distance of a search that finds no one
+_EMPTY_BIN = BINS  # one past the real ones, which a probe visits once it has run out of patterns
 _COSINE_STEPS = 1 << 20  # makes a cosine distance a whole number, as a template's is
 _CHUNK_DISTANCES = 1 << 19
+_NON_MATES_LINKED = 50  # with each reference
 
 
 class Answers(NamedTuple):
@@ -33,95 +37,127 @@ class Answers(NamedTuple):
     @property
     def mates(self) -> Ints:
         """The distance at which each mated probe is rightly identified."""
-        right = self.references[: self.enrolled] == np.arange(self.enrolled)
-        return np.where(right, self.distances[: self.enrolled], NOBODY)
+        is_right = self.references[: self.enrolled] == np.arange(self.enrolled)
+        return np.where(is_right, self.distances[: self.enrolled], NOBODY)
 
     @property
     def strangers(self) -> Ints:
         return self.distances[self.enrolled :]
 
 
+class BinnedSearch(NamedTuple):
+    answers: Answers
+    penetration: float
+
+
 class Trial(NamedTuple):
     exhaustive: Answers
     ranks: Ints  # of each mate, from 1
-    binned: list[tuple[Answers, float]]  # with the penetration, for max_bins from 1
+    binned: list[BinnedSearch]  # for max_bins from 1
 
 
-def _compare(apart: Callable[[slice], NDArray[Any]], probes: int, bins: NDArray[Any]) -> tuple[Ints, Ints]:
-    """Each probe's best entry in each bin, and each mate's rank. `bins` has the bin of each reference.
+class _Comparison(NamedTuple):
+    best_scores: Ints  # a row for each probe, and a column for each bin
+    ranks: Ints
 
-    An entry is distance x references + row, so that a tie goes to the first subject, as in a gallery.
-    """
-    enrolled = len(bins)
-    best, ranks = np.full((probes, BINS), NOBODY * enrolled), []
+
+def _compare(distances_of: Callable[[slice], Ints], probes: int, reference_bins: NDArray[Any]) -> _Comparison:
+    """`distances_of` takes a range of the probes, and gives each one's distance from every reference."""
+    enrolled = len(reference_bins)
+    best_scores = np.full((probes, BINS + 1), NOBODY * enrolled)
+    ranks = []
     for chunk in chunks(probes, enrolled, _CHUNK_DISTANCES):
-        entries = apart(chunk) * enrolled + np.arange(enrolled)
-        for pattern in np.unique(bins):
-            best[chunk, pattern] = entries[:, bins == pattern].min(axis=1)
-        mates = entries.diagonal(chunk.start)[:, None]
-        ranks.append((entries[: len(mates)] <= mates).sum(axis=1))
-    return best, np.concatenate(ranks)
+        scores = distances_of(chunk) * enrolled + np.arange(enrolled)
+        for pattern in np.unique(reference_bins):
+            best_scores[chunk, pattern] = scores[:, reference_bins == pattern].min(axis=1)
+        mate_scores = scores.diagonal(chunk.start)  # The probes past these have no mate.
+        ranks.append((scores[: len(mate_scores)] <= mate_scores[:, None]).sum(axis=1))
+    return _Comparison(best_scores, np.concatenate(ranks))
 
 
-def _answers(entries: Ints, enrolled: int) -> Answers:
-    return Answers(entries // enrolled, entries % enrolled, enrolled)
+def _answers(scores: Ints, enrolled: int) -> Answers:
+    return Answers(distances=scores // enrolled, references=scores % enrolled, enrolled=enrolled)
+
+
+def _exhaustive_trial(comparison: _Comparison, enrolled: int) -> Trial:
+    answers = _answers(comparison.best_scores.min(axis=1), enrolled)
+    return Trial(answers, comparison.ranks, binned=[])
 
 
 def cosine(references: Rows, probes: Rows) -> Trial:
     """The unprotected baseline, on unit embeddings."""
 
-    def apart(chunk: slice) -> Ints:
-        return np.asarray(np.rint((1 - probes[chunk] @ references.T) * _COSINE_STEPS), np.int64)
+    def distances_of(chunk: slice) -> Ints:
+        cosine_distances = 1 - probes[chunk] @ references.T
+        return np.asarray(np.rint(cosine_distances * _COSINE_STEPS), np.int64)
 
-    best, ranks = _compare(apart, len(probes), np.zeros(len(references), np.int64))
-    return Trial(_answers(best[:, 0], len(references)), ranks, [])
+    all_in_one_bin = np.zeros(len(references), np.int64)
+    return _exhaustive_trial(_compare(distances_of, len(probes), all_in_one_bin), len(references))
 
 
 def open_set(references: Templates, probes: Templates) -> Trial:
     """Search all the references, and then the first z bins of each probe for every z."""
-    format, stored, asked = references.format, to_words(references.bits), to_words(probes.bits)
+    format, enrolled = references.format, len(references)
+    reference_words, probe_words = to_words(references.bits), to_words(probes.bits)
 
-    def apart(chunk: slice) -> Ints:
-        return np.array([distances(stored, probe[None], format.symbol_bits) for probe in asked[chunk]])
+    def distances_of(chunk: slice) -> Ints:
+        rows = [distances(reference_words, probe[None], format.symbol_bits) for probe in probe_words[chunk]]
+        return np.array(rows)
 
-    bins = most_frequent(stored, format.bits, PATTERN_BITS)
-    best, ranks = _compare(apart, len(asked), bins)
-    orders = np.full((len(asked), BINS), BINS)  # A probe that runs out of patterns visits an empty bin.
-    for row, probe in zip(orders, asked, strict=True):
-        order = visiting_order(probe, format.bits, PATTERN_BITS)
-        row[: len(order)] = order
-    padded = np.pad(best, ((0, 0), (0, 1)), constant_values=NOBODY * len(stored))
-    found = np.minimum.accumulate(np.take_along_axis(padded, orders, axis=1), axis=1)
-    shares = np.bincount(bins, minlength=BINS + 1)[orders].cumsum(axis=1).mean(axis=0) / len(stored)
-    binned = [(_answers(found[:, z], len(stored)), float(shares[z])) for z in range(BINS)]
-    return Trial(_answers(best.min(axis=1), len(stored)), ranks, binned)
+    reference_bins = most_frequent(reference_words, format.bits, PATTERN_BITS)
+    comparison = _compare(distances_of, len(probes), reference_bins)
+
+    # From here on, column z of an array is about a probe's first z + 1 bins.
+    orders = _visiting_orders(probes)
+    best_so_far = np.minimum.accumulate(np.take_along_axis(comparison.best_scores, orders, axis=1), axis=1)
+    bin_sizes = np.bincount(reference_bins, minlength=BINS + 1)
+    penetrations = bin_sizes[orders].cumsum(axis=1).mean(axis=0) / enrolled
+    binned = [
+        BinnedSearch(_answers(best_so_far[:, z], enrolled), float(penetrations[z])) for z in range(BINS)
+    ]
+    return _exhaustive_trial(comparison, enrolled)._replace(binned=binned)
+
+
+def _visiting_orders(probes: Templates) -> Ints:
+    """A row for each probe: the bins that it visits, in order."""
+    orders = np.full((len(probes), BINS), _EMPTY_BIN)
+    for row, probe in enumerate(to_words(probes.bits)):
+        order = visiting_order(probe, probes.format.bits, PATTERN_BITS)
+        orders[row, : len(order)] = order
+    return orders
 
 
 def closed_set(references: Templates, probes: Templates, pattern_bits: int) -> dict[str, float]:
     """Walk each probe's bins as far as the one that holds its mate. Probe i is the mate of reference i."""
-    bits, count = references.format.bits, len(references)
-    bins = most_frequent(to_words(references.bits), bits, pattern_bits)
-    sizes = np.bincount(bins, minlength=1 << pattern_bits)
-    walks = []
-    for probe, home in zip(to_words(probes.bits[:count]), bins, strict=True):
+    bits, enrolled = references.format.bits, len(references)
+    reference_bins = most_frequent(to_words(references.bits), bits, pattern_bits)
+    bin_sizes = np.bincount(reference_bins, minlength=1 << pattern_bits)
+    is_hit = np.zeros(enrolled, bool)
+    patterns, bins_visited, references_compared = np.zeros((3, enrolled), np.int64)
+    for row, probe in enumerate(to_words(probes.bits[:enrolled])):
         order = visiting_order(probe, bits, pattern_bits)
-        place = np.flatnonzero(order == home)
-        visited = order[: place[0] + 1] if len(place) else order
-        walks.append((len(place), len(order), len(visited), sizes[visited].sum()))
-    hit, patterns, steps, work = np.array(walks).T
+        steps_to_mate = np.flatnonzero(order == reference_bins[row])
+        is_hit[row] = len(steps_to_mate) > 0
+        visited = order[: steps_to_mate[0] + 1] if is_hit[row] else order
+        patterns[row] = len(order)
+        bins_visited[row] = len(visited)
+        references_compared[row] = bin_sizes[visited].sum()
     return {
-        "bins": float(np.count_nonzero(sizes)),
+        "bins": float(np.count_nonzero(bin_sizes)),
         "probe_patterns": patterns.mean(),
-        "visited": steps[hit == 1].mean() if hit.any() else np.nan,
-        "hit_rate": hit.mean(),
-        "penetration": (work * hit).mean() / count,  # The paper counts a miss as no work.
-        "true_penetration": work.mean() / count,
+        "visited": bins_visited[is_hit].mean() if is_hit.any() else np.nan,
+        "hit_rate": is_hit.mean(),
+        "penetration": (references_compared * is_hit).mean() / enrolled,  # To the paper, a miss is no work.
+        "true_penetration": references_compared.mean() / enrolled,
     }
 
 
-def linkage(references: Templates, probes: Templates, others: int = 50) -> tuple[Ints, Ints]:
-    """Distances from each reference to its mate and to `others` other probes, whatever their keys."""
-    stored, asked = to_words(references.bits), to_words(probes.bits[: len(references)])
-    shifts = range(min(others + 1, len(stored)))
-    apart = [distances(stored, np.roll(asked, by, axis=0), references.format.symbol_bits) for by in shifts]
-    return apart[0], np.concatenate(apart[1:])
+def linkage(references: Templates, probes: Templates) -> tuple[Ints, Ints]:
+    """Distances from each reference to its mate, and to some other probes, whatever their keys."""
+    reference_words, probe_words = to_words(references.bits), to_words(probes.bits[: len(references)])
+
+    def distances_when_shifted(rows: int) -> Ints:
+        return distances(reference_words, np.roll(probe_words, rows, axis=0), references.format.symbol_bits)
+
+    shifts = range(1, min(_NON_MATES_LINKED + 1, len(references)))
+    return distances_when_shifted(0), np.concatenate([distances_when_shifted(rows) for rows in shifts])

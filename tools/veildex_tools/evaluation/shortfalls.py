@@ -1,0 +1,47 @@
+"""Tell the user what a run samples or leaves out, and what the rest would need."""
+
+from veildex.errors import InvalidInputError
+from veildex_tools.evaluation import rates
+from veildex_tools.evaluation.splits import STRANGERS_MIN, Split
+
+MATED_MIN = 2
+LINKED_MIN = 100  # mated pairs, for a histogram of them to mean anything
+
+
+def require_mates(split: Split) -> None:
+    if split.mated < MATED_MIN:
+        raise InvalidInputError(
+            f"an evaluation needs at least {MATED_MIN} subjects with two embeddings each, "
+            f"received {split.mated}; {2 * STRANGERS_MIN} such subjects are enough for the open set too"
+        )
+
+
+def notes(subjects_in_file: int, split: Split, fusion_split: Split) -> list[str]:
+    lines = []
+
+    def leave_out(part: str, need: str, subjects: int) -> None:
+        lines.append(f"Left out: {part}. That needs {need}; this run has {subjects:,} subjects.")
+
+    sampled = len(split.probes)
+    if sampled < subjects_in_file:
+        lines.append(f"Each round samples {sampled:,} of the subjects; raise --max-subjects for more.")
+    if held_out := split.mated - split.enrolled:
+        lines.append(f"Few subjects have a single image, so {held_out:,} others are held out as strangers.")
+    for fpir in rates.ADVISED_FPIRS:
+        if not rates.is_countable(fpir, split.strangers):
+            leave_out(
+                f"error rates and a threshold at an FPIR of {100 * fpir:g}%",
+                f"{1 / fpir:,.0f} strangers, which any {2 / fpir:,.0f} subjects provide",
+                sampled,
+            )
+    if split.mated < LINKED_MIN:
+        leave_out("unlinkability", f"{LINKED_MIN} subjects with two images", split.mated)
+    if fusion_split.mated < MATED_MIN:
+        leave_out("fusion", f"{MATED_MIN} subjects with four images", fusion_split.mated)
+    elif fusion_split.strangers < STRANGERS_MIN:
+        leave_out(
+            "the FNIR of fusion",
+            f"{STRANGERS_MIN} strangers, which any {2 * STRANGERS_MIN} subjects with two images provide",
+            len(fusion_split.probes),
+        )
+    return lines
