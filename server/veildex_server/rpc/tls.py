@@ -16,6 +16,7 @@ import grpc
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from veildex.errors import InvalidInputError, UnavailableError
 from veildex.remote import read_pem
@@ -73,7 +74,7 @@ class Certificate:
                 f"the certificate in {self._chain_path} is valid only from {start} to {end}"
             )
         usages = _extension(leaf, x509.ExtendedKeyUsage)
-        if usages and x509.ExtendedKeyUsageOID.SERVER_AUTH not in usages:
+        if usages and ExtendedKeyUsageOID.SERVER_AUTH not in usages:
             raise InvalidInputError(
                 f"expected a server's certificate in {self._chain_path}, but its usage lacks serverAuth"
             )
@@ -139,8 +140,9 @@ def _grpc_can_serve(pems: _Pems, leaf: x509.Certificate) -> bool:
 def _shakes_hands(port: int, trusted: bytes, host: str) -> bool:
     options = [("grpc.ssl_target_name_override", host), ("grpc.enable_http_proxy", 0)]
     with grpc.secure_channel(f"127.0.0.1:{port}", grpc.ssl_channel_credentials(trusted), options) as channel:
-        call: Any = channel.unary_unary("/veildex.Trial/Handshake").future(b"", _HANDSHAKE_TIMEOUT_S)
-        return call.code() is grpc.StatusCode.UNIMPLEMENTED  # The server can say so only after a handshake.
+        no_such_method: Any = channel.unary_unary("/veildex.Trial/Handshake")
+        status = no_such_method.future(b"", _HANDSHAKE_TIMEOUT_S).code()
+        return status is grpc.StatusCode.UNIMPLEMENTED  # The server can say so only after a handshake.
 
 
 def _extension(leaf: x509.Certificate, kind: type[x509.ExtensionType]) -> Any:
