@@ -10,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from support import ROOT, lfw_path
+from veildex import Key, Protector
 from veildex_tools.cli import veildex
 from veildex_tools.evaluation import figures, published
 
@@ -69,7 +70,7 @@ def test_a_whole_run_writes_every_table_and_a_page_that_stands_alone(evaluate, r
     assert value("closed_set", "penetration_ci95", scheme="biohash", pattern_bits="4") > 0
     page = (tmp_path / "out" / "report.html").read_text()
     assert f"Recommended threshold: {value('thresholds', 'threshold'):.0f}<" in page
-    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 5
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 6
     assert not any("person-" in path.read_text() for path in (tmp_path / "out").iterdir())
 
 
@@ -111,7 +112,7 @@ def test_a_small_file_runs_what_it_can_and_says_what_the_rest_needs(evaluate, ra
     save_faces(random, [2] * 3, dimension=16)
     output = evaluate(plots=True)
     for expected in (
-        "needs 100 strangers, which any 200 subjects provide; this run has 3",
+        "needs 100 strangers, which any 100 subjects provide; this run has 3",
         "unlinkability. That needs 100 subjects with two images; this run has 3",
         "fusion. That needs 2 subjects with four images; this run has 0",
         "sign cannot run on these 16 dimensions",
@@ -119,8 +120,42 @@ def test_a_small_file_runs_what_it_can_and_says_what_the_rest_needs(evaluate, ra
     ):
         assert expected in output
     assert {row["scheme"] for row in rows("closed_set")} == {"biohash", "iom-grp"}
-    assert rows("open_set") == rows("thresholds") == []
+    assert rows("thresholds") == []
+    assert {row["fpir"] for row in rows("det") if row["fnir"]} == {"0.5", "0.7", "0.9"}  # of 3 strangers
+    assert {row["fmr"] for row in rows("verification_det")} == {"0.2", "0.5"}  # of 6 pairs
     assert value("exhaustive", "rank_1", scheme="cosine") == 1
+
+
+def test_158_people_with_ten_images_each_get_curves_and_a_threshold_that_holds(evaluate, random):
+    embeddings, _ = save_faces(random, [10] * 158, noise=0.9)
+    output = evaluate("--scheme", "biohash", rounds=3)
+    default = {"scheme": "default", "scenario": "stolen_token"}
+    assert min(float(row["fpir"]) for row in rows("det", **default) if row["fnir"]) == 0.007  # of 158
+    assert min(float(row["fmr"]) for row in rows("verification_det", **default)) == 5e-5  # of 158 x 157
+    assert "EER %" in output and "bits = 512" in output
+
+    unit = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
+    same_person = np.kron(np.eye(158), np.ones((10, 10))) > 0
+    cosines, is_pair = unit @ unit.T, ~np.eye(len(unit), dtype=bool)
+    mated, non_mated = cosines[same_person & is_pair], cosines[~same_person]
+    eer = min(max(np.mean(mated < cut), np.mean(non_mated >= cut)) for cut in np.arange(0.2, 0.5, 0.002))
+    assert value("verification", "eer", scheme="cosine") == pytest.approx(eer, rel=0.5)
+
+    protector, threshold = Protector(Key(bytes(32)), dimension=64), value("thresholds", "threshold")
+    templates = protector.protect(unit).bits.reshape(158, 10, -1)
+    strangers, enrolled = protector.protect(random.normal(size=(1000, 64))).bits, templates[:, 0]
+    nearest = np.bitwise_count(strangers[:, None] ^ enrolled).sum(axis=2).min(axis=1)
+    assert np.mean(nearest <= threshold) <= 0.01
+    mates = np.bitwise_count(templates[:, 1:] ^ enrolled[:, None]).sum(axis=2)
+    assert value("thresholds", "fnir") == pytest.approx(np.mean(mates > threshold), abs=0.1)
+
+
+def test_the_report_opens_with_the_answer_and_then_the_bins(evaluate, random, tmp_path):
+    save_faces(random, [2] * 200)
+    evaluate("--scheme", "sign")
+    body = (tmp_path / "out" / "report.html").read_text().partition("<body>")[2]
+    assert "Recommended threshold" in re.search(r"<p.*?</p>", body, re.DOTALL)[0]
+    assert re.findall(r"<h2>([\w ]+)", body)[:3] == ["What to expect", "Closed set", "Open set"]
 
 
 def test_a_seed_repeats_a_run_and_results_are_replaced_only_on_request(evaluate, random):

@@ -22,6 +22,16 @@ def test_fnir_is_taken_at_the_loosest_threshold_that_keeps_the_fpir(fpir, expect
     assert rates.fnir(np.array([9, 10, 19, 20, 30]), strangers, fpir) == pytest.approx(expected)
 
 
+def test_verification_rates_of_ten_pairs_of_each_kind():
+    mated, non_mated = [1, 1, 2, 2, 3, 3, 4, 5, 6, 8], [3, 5, 7, 7, 8, 8, 9, 9, 9, 9]
+    verification = rates.Verification(np.bincount(mated, minlength=10), np.bincount(non_mated))
+    assert verification.eer() == pytest.approx(0.2)  # At 5, two of each are wrong.
+    # The thresholds are 4, 6, 6 and 8. Ten pairs cannot show 5%.
+    assert verification.fnmrs([0.05, 0.1, 0.2, 0.3, 0.6]) == pytest.approx(
+        {0.1: 0.3, 0.2: 0.1, 0.3: 0.1, 0.6: 0}
+    )
+
+
 def test_a_mate_who_is_not_found_is_missed_even_if_no_stranger_finds_anyone():
     assert rates.fnir(np.array([3, trials.NOBODY]), np.full(100, trials.NOBODY), 0.01) == 0.5
 
@@ -82,9 +92,9 @@ def test_cosine_misses_a_mate_when_another_subject_is_nearer():
         ([3] * 50 + [1] * 200, 1, 5000, (50, 50, 200)),
         ([2] * 300, 1, 5000, (300, 150, 150)),
         ([2] * 290 + [1] * 10, 1, 5000, (290, 150, 150)),
-        ([2] * 199, 1, 5000, (199, 199, 0)),
+        ([2] * 199, 1, 5000, (199, 199, 199)),
         ([2] * 300 + [1] * 300, 1, 120, (120, 120, 120)),
-        ([5] * 20 + [3] * 30 + [1] * 9, 2, 5000, (20, 20, 30)),
+        ([5] * 20 + [3] * 30 + [1] * 9, 2, 5000, (20, 20, 50)),
     ],
 )
 def test_a_split_uses_no_image_twice_and_enrols_no_stranger(random, counts, images, limit, expected):

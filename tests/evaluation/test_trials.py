@@ -55,6 +55,28 @@ def test_ties_empty_bins_and_ranks_on_short_templates(embedded_client, random, m
     assert trial.ranks.tolist() == ranks
 
 
+def test_a_mate_as_a_stranger_finds_what_a_gallery_without_them_does(embedded_client, random, monkeypatch):
+    monkeypatch.setattr(trials, "_CHUNK_DISTANCES", 7 * 20)
+    references, probes = (random_templates(random, count, external(32)) for count in (20, 30))
+    trial = trials.open_set(references, probes, mates_as_strangers=True)
+    gallery = embedded_client.create_gallery("trial", references.format, pattern_bits=4)
+    gallery.enrol(map(str, range(20)), references)
+
+    def nearest_others(**options):
+        searches = [*range(20, 30), *range(20)]
+        results = [gallery.search(probes[row], k=2, **options).candidates for row in searches]
+        return [
+            min((each.distance for each in found if each.subject != str(row)), default=trials.NOBODY)
+            for row, found in zip(searches, results, strict=True)
+        ]
+
+    assert trial.exhaustive.strangers.tolist() == nearest_others()
+    assert trial.binned[1].answers.strangers.tolist() == nearest_others(strategy="bins", max_bins=2)
+    apart, is_mate = (unpack(probes)[:, None] != unpack(references)).sum(axis=2), np.eye(30, 20, dtype=bool)
+    assert trial.verification.mated_counts.tolist() == np.bincount(apart[is_mate], minlength=33).tolist()
+    assert trial.verification.non_mated_counts.tolist() == np.bincount(apart[~is_mate], minlength=33).tolist()
+
+
 def test_open_set_equals_searching_a_sealed_block(embedded_client, random, tmp_path):
     references, probes = (random_templates(random, count, external(128)) for count in (2100, 2200))
     assert_answers_equal_a_gallerys(embedded_client, references, probes)

@@ -61,14 +61,14 @@ def evaluate(
     Writes report.html and CSV tables. It needs no gallery and no key, and stores no template.
 
     Every run also measures "cosine", the unprotected embeddings, and "default", biohash with 2,048 bits.
-    A bare --scheme biohash has the paper's 512 bits, and iom-urp its p=10.
+    The results give each other scheme's parameters.
 
     \b
     Example:
       veildex evaluate faces.npz --out results --rounds 3 --scheme biohash,bits=1024 --scheme iom-grp
     """
     from veildex_tools.evaluation import report
-    from veildex_tools.evaluation.experiment import STOLEN_TOKEN, Experiment
+    from veildex_tools.evaluation.experiment import Experiment
 
     if any(":" in scheme for scheme in schemes):
         sys.path.append(os.getcwd())
@@ -88,12 +88,8 @@ def evaluate(
     with private_file(out / _REPORT, text=True, overwrite=overwrite) as file:
         file.write(page)
 
-    headings = ["scheme", "FNIR % at FPIR 1%", "rank 1 %"]
-    lines = (
-        (row["scheme"], report.measure(row, "fnir"), report.measure(row, "rank_1"))
-        for row in experiment.tables["exhaustive"].rows(scenario=STOLEN_TOKEN)
-    )
-    Printer().rows(headings, (dict(zip(headings, line, strict=True)) for line in lines))
+    summary = report.summary(experiment)
+    Printer().rows(list(summary[0]), summary)
     for row in experiment.tables["thresholds"].rows():
         click.echo(
             f"Threshold for the default protector{', centred' if experiment.centred else ''}, "

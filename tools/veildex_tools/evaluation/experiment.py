@@ -13,7 +13,7 @@ from veildex.protection.biohash import BioHash
 from veildex_server.engine import calibration
 from veildex_tools.evaluation import rates, shortfalls, splits, trials
 from veildex_tools.evaluation.settings import COSINE, DEFAULT, PAPER, Setting
-from veildex_tools.evaluation.splits import STRANGERS_MIN, Split
+from veildex_tools.evaluation.splits import Split
 from veildex_tools.evaluation.tables import empty_tables
 from veildex_tools.evaluation.trials import Answers, Trial
 
@@ -25,6 +25,10 @@ _DET_FPIRS = (
     *(0.001, 0.0015, 0.002, 0.003, 0.005, 0.007),
     *(0.01, 0.015, 0.02, 0.03, 0.05, 0.07),
     *(0.1, 0.15, 0.2, 0.3, 0.5, 0.7, 0.9),
+)
+_DET_FMRS = (
+    *(1e-6, 2e-6, 5e-6, 1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 5e-4),
+    *(0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5),
 )
 
 
@@ -89,7 +93,10 @@ class Experiment:
             for setting in self.settings:
                 self._measure_scheme(setting, key, references, probes)
                 yield
-            self._record(COSINE, STOLEN_TOKEN, trials.cosine(references[: split.enrolled], probes))
+            baseline = trials.cosine(
+                references[: split.enrolled], probes, mates_as_strangers=split.mates_as_strangers
+            )
+            self._record(COSINE, STOLEN_TOKEN, baseline)
             default_answers.append(self._measure_scheme(self._default, key, references, probes))
             if self.fusion_sizes.mated >= shortfalls.MATED_MIN:
                 self._measure_fusion(key, splits.draw(self.people, random, self._limit, images=2))
@@ -101,16 +108,16 @@ class Experiment:
 
     def _measure_scheme(self, setting: Setting, key: Key, references: Rows, probes: Rows) -> Answers:
         """Returns the answers of an exhaustive search under one key."""
-        mated, enrolled = self.sizes.mated, self.sizes.enrolled
+        mated = self.sizes.mated
         one_key = setting.protector(key, self.dimension)
         reference_templates, probe_templates = one_key.protect(references), one_key.protect(probes)
-        stolen_token = trials.open_set(reference_templates[:enrolled], probe_templates)
+        stolen_token = _open_set(self.sizes, reference_templates, probe_templates)
         normal = stolen_token  # A scheme without a key has no secrets either.
         pairs_to_link = {"one_key": (reference_templates, probe_templates)}
         if setting.kind.keyed:
             personal = setting.protector(key, self.dimension, per_subject=True)
             personal_references = _with_secrets(personal, references, "first")
-            normal = trials.open_set(personal_references[:enrolled], _with_secrets(personal, probes, "first"))
+            normal = _open_set(self.sizes, personal_references, _with_secrets(personal, probes, "first"))
             other_key = setting.protector(key.derive("other"), self.dimension)
             mates = probes[:mated]
             pairs_to_link["two_keys"] = reference_templates, other_key.protect(mates)
@@ -133,16 +140,18 @@ class Experiment:
         return stolen_token.exhaustive
 
     def _record(self, label: str, scenario: str, trial: Trial) -> None:
-        """What an exhaustive search gives."""
+        """What an exhaustive search gives, and a comparison with one named person."""
         self.tables["exhaustive"].add(label, scenario, **_accuracy(trial))
         for rank in _RANKS:
             self.tables["ranks"].add(label, scenario, rank, identification_rate=np.mean(trial.ranks <= rank))
-        if self.sizes.strangers >= STRANGERS_MIN:
-            self._record_det(label, scenario, None, trial.exhaustive)
+        self._record_det(label, scenario, None, trial.exhaustive)
+        fnmrs = trial.verification.fnmrs(_DET_FMRS)
+        quoted_fnmr = fnmrs.get(rates.FMR, math.nan)
+        self.tables["verification"].add(label, scenario, eer=trial.verification.eer(), fnmr=quoted_fnmr)
+        for fmr, fnmr in fnmrs.items():
+            self.tables["verification_det"].add(label, scenario, fmr, fnmr=fnmr)
 
     def _record_bins(self, label: str, scenario: str, trial: Trial) -> None:
-        if self.sizes.strangers < STRANGERS_MIN:
-            return
         for max_bins, (answers, penetration) in enumerate(trial.binned, 1):
             self.tables["open_set"].add(
                 label, scenario, max_bins, fnir=_fnir(answers), penetration=penetration
@@ -163,14 +172,16 @@ class Experiment:
         fused_probes = fuse(first_probes, second.protect(self.embeddings[split.probes[:, 1]]))
         by_images = {1: (first_references, first_probes), 2: (fused_references, fused_probes)}
         for images, (references, probes) in by_images.items():
-            trial = trials.open_set(references[: split.enrolled], probes)
+            trial = _open_set(split, references, probes)
             workload = trials.closed_set(references, probes, trials.PATTERN_BITS)
             self.tables["fusion"].add(images, **_accuracy(trial), **workload)
 
     def _advise(self, fpir: float, rounds: Sequence[Answers]) -> None:
         """The middle one of the thresholds that `calibrate` would set, and how it fares in each round."""
+        # Two enrolled people who look alike are each a false match for the other.
+        copies = 2 if self.sizes.mates_as_strangers else 1
         try:
-            fits = [calibration.fit(each.strangers, fpir, each.enrolled) for each in rounds]
+            fits = [calibration.fit(each.strangers, fpir, each.enrolled, copies) for each in rounds]
         except CalibrationError as error:
             self.notes.append(f"Left out: a threshold, as {error}.")
             return
@@ -194,6 +205,10 @@ class Experiment:
                 "somebody than a typical mate is. Check for one person under two labels: a few such pairs "
                 "decide the threshold at a low FPIR."
             )
+
+
+def _open_set(split: Split, references: Templates, probes: Templates) -> Trial:
+    return trials.open_set(references[: split.enrolled], probes, mates_as_strangers=split.mates_as_strangers)
 
 
 def _count_lookalikes(answers: Answers) -> int:

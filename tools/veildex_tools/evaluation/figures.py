@@ -7,7 +7,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, FuncFormatter
+from matplotlib.ticker import FixedLocator, FuncFormatter, NullFormatter
 
 from veildex_tools.evaluation import published
 from veildex_tools.evaluation.experiment import NORMAL, STOLEN_TOKEN
@@ -32,6 +32,7 @@ _STYLE: Any = {
 def draw(tables: Mapping[str, Table]) -> dict[str, bytes | None]:
     with matplotlib.rc_context(_STYLE):
         figures = {
+            "verification": _verification(tables["verification_det"]),
             "closed_set": _closed_set(tables["closed_set"]),
             "open_set": _open_set(tables["open_set"]),
             "ranks": _ranks(tables["ranks"]),
@@ -115,9 +116,24 @@ def _det(table: Table, scenario: str) -> Figure | None:
         _curve(axes, rows, "fpir", "fnir", "Exhaustive", color="black")
         _curve(axes, table.rows(scheme=COSINE), "fpir", "fnir", "Unprotected cosine", color="C3", ls="--")
         axes.axvline(FPIR, color="grey", linewidth=0.8)
-        axes.set_xscale("log")
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda rate, _: f"{100 * rate:g}"))
+        _log_percent_x(axes)
     return figure
+
+
+def _verification(table: Table) -> Figure:
+    figure = Figure((9, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="FMR, %", ylabel="FNMR, %")
+    for scheme in _schemes(table.rows()):
+        _curve(axes, table.rows(scheme=scheme, scenario=STOLEN_TOKEN), "fmr", "fnmr", scheme, marker="o")
+    axes.set_ylim(bottom=0)
+    _log_percent_x(axes)
+    return figure
+
+
+def _log_percent_x(axes: Any) -> None:
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda rate, _: f"{100 * rate:g}"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
 
 
 def _ranks(table: Table) -> Figure:

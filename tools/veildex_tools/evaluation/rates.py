@@ -1,6 +1,8 @@
 """Error rates (ISO/IEC 19795-1) and unlinkability, from distances."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,6 +10,7 @@ from veildex_server.kernels.jit import Ints
 
 FPIR = 0.01  # at which a single FNIR is quoted
 ADVISED_FPIRS = (FPIR, 0.001)  # for which a threshold is given
+FMR = 0.001  # at which a single FNMR is quoted
 
 
 def is_countable(rate: float, trials: int) -> bool:
@@ -24,6 +27,31 @@ def fnir(mates: Ints, strangers: Ints, fpir: float) -> float:
     allowed = _errors_allowed(fpir, len(strangers))
     nearest_refused = np.partition(strangers, allowed)[allowed]
     return float(np.mean(mates >= nearest_refused))
+
+
+class Verification(NamedTuple):
+    """One-to-one comparisons. Item d of each array is the number of pairs at distance d."""
+
+    mated_counts: Ints
+    non_mated_counts: Ints
+
+    def eer(self) -> float:
+        """The mean of the FMR and the FNMR, at the threshold where they are closest."""
+        fmrs = self.non_mated_counts.cumsum() / self.non_mated_counts.sum()
+        fnmrs = 1 - self.mated_counts.cumsum() / self.mated_counts.sum()
+        threshold = np.argmin(np.abs(fmrs - fnmrs))
+        return float(fmrs[threshold] + fnmrs[threshold]) / 2
+
+    def fnmrs(self, fmrs: Sequence[float]) -> dict[float, float]:
+        """For each FMR that can be counted, the share of mates refused at the loosest threshold for it."""
+        false_matches = self.non_mated_counts.cumsum()
+        pairs = int(false_matches[-1])
+        by_fmr = {}
+        for fmr in fmrs:
+            if is_countable(fmr, pairs):
+                nearest_refused = np.searchsorted(false_matches, _errors_allowed(fmr, pairs), side="right")
+                by_fmr[fmr] = float(self.mated_counts[nearest_refused:].sum() / self.mated_counts.sum())
+        return by_fmr
 
 
 def linkability(mated: Ints, non_mated: Ints) -> float:

@@ -45,6 +45,10 @@ class Setting:
         label = ",".join([kind.name, *assignments])
         return cls(label, kind, options={**PAPER.get(kind.name, {}), **parameters})
 
+    @property
+    def parameters(self) -> str:
+        return ", ".join(f"{name} = {value}" for name, value in self.options.items())
+
     def protector(self, key: Key, dimension: int, *, per_subject: bool = False) -> Protector:
         return Protector(
             key if self.kind.keyed else None,

@@ -12,7 +12,7 @@ def require_mates(split: Split) -> None:
     if split.mated < MATED_MIN:
         raise InvalidInputError(
             f"an evaluation needs at least {MATED_MIN} subjects with two embeddings each, "
-            f"received {split.mated}; {2 * STRANGERS_MIN} such subjects are enough for the open set too"
+            f"received {split.mated}; {STRANGERS_MIN} such subjects are enough for a threshold too"
         )
 
 
@@ -27,11 +27,17 @@ def notes(subjects_in_file: int, split: Split, fusion_split: Split) -> list[str]
         lines.append(f"Each round samples {sampled:,} of the subjects; raise --max-subjects for more.")
     if held_out := split.mated - split.enrolled:
         lines.append(f"Few subjects have a single image, so {held_out:,} others are held out as strangers.")
+    if split.mates_as_strangers:
+        lines.append(
+            "There are few strangers, so each enrolled subject is also one, to a gallery of the others."
+        )
     for fpir in rates.ADVISED_FPIRS:
         if not rates.is_countable(fpir, split.strangers):
+            strangers = round(1 / fpir)
+            subjects = strangers if strangers <= STRANGERS_MIN else 2 * strangers  # Half are held out.
             leave_out(
                 f"error rates and a threshold at an FPIR of {100 * fpir:g}%",
-                f"{1 / fpir:,.0f} strangers, which any {2 / fpir:,.0f} subjects provide",
+                f"{strangers:,} strangers, which any {subjects:,} subjects provide",
                 sampled,
             )
     if split.mated < LINKED_MIN:
@@ -41,7 +47,7 @@ def notes(subjects_in_file: int, split: Split, fusion_split: Split) -> list[str]
     elif fusion_split.strangers < STRANGERS_MIN:
         leave_out(
             "the FNIR of fusion",
-            f"{STRANGERS_MIN} strangers, which any {2 * STRANGERS_MIN} subjects with two images provide",
+            f"{STRANGERS_MIN} subjects with two images",
             len(fusion_split.probes),
         )
     return lines

@@ -28,8 +28,13 @@ class Split:
         return len(self.references)
 
     @property
+    def mates_as_strangers(self) -> bool:
+        """With few strangers, each mate also searches the gallery without their own reference."""
+        return len(self.probes) - self.enrolled < STRANGERS_MIN
+
+    @property
     def strangers(self) -> int:
-        return len(self.probes) - self.enrolled
+        return len(self.probes) if self.mates_as_strangers else len(self.probes) - self.enrolled
 
 
 def rows_by_subject(subjects: Sequence[str]) -> list[list[int]]:

@@ -59,6 +59,8 @@ def empty_tables() -> dict[str, Table]:
         "open_set": Table(keys=["scheme", "scenario", "max_bins"], measures=["fnir", "penetration"]),
         "exhaustive": Table(keys=["scheme", "scenario"], measures=["fnir", "rank_1"]),
         "det": Table(keys=["scheme", "scenario", "max_bins", "fpir"], measures=["fnir"]),
+        "verification": Table(keys=["scheme", "scenario"], measures=["eer", "fnmr"]),
+        "verification_det": Table(keys=["scheme", "scenario", "fmr"], measures=["fnmr"]),
         "ranks": Table(keys=["scheme", "scenario", "rank"], measures=["identification_rate"]),
         "unlinkability": Table(keys=["scheme"], measures=["two_keys", "two_secrets", "one_key"]),
         "fusion": Table(keys=["images"], measures=["fnir", "rank_1", "hit_rate", "penetration"]),

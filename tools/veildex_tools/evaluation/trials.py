@@ -17,6 +17,7 @@ from veildex_server.kernels.jit import Ints
 from veildex_server.kernels.patterns import most_frequent, visiting_order
 from veildex_server.kernels.rows import distances
 from veildex_server.storage.rows import to_words
+from veildex_tools.evaluation.rates import Verification
 
 PATTERN_BITS = 4  # of the open set
 BINS = 1 << PATTERN_BITS
@@ -28,7 +29,7 @@ _NON_MATES_LINKED = 50  # with each reference
 
 
 class Answers(NamedTuple):
-    """Each probe's first candidate. The first `enrolled` probes have a mate, whose row is their own."""
+    """Each search's first candidate. The first `enrolled` searches have a mate, whose row is their own."""
 
     distances: Ints
     references: Ints
@@ -53,26 +54,57 @@ class BinnedSearch(NamedTuple):
 class Trial(NamedTuple):
     exhaustive: Answers
     ranks: Ints  # of each mate, from 1
+    verification: Verification
     binned: list[BinnedSearch]  # for max_bins from 1
 
 
 class _Comparison(NamedTuple):
-    best_scores: Ints  # a row for each probe, and a column for each bin
+    best_scores: Ints  # a row for each search, and a column for each bin
+    searchers: Ints  # the probe that makes each search
     ranks: Ints
+    verification: Verification
 
 
-def _compare(distances_of: Callable[[slice], Ints], probes: int, reference_bins: NDArray[Any]) -> _Comparison:
+def _compare(
+    distances_of: Callable[[slice], Ints],
+    *,
+    distance_max: int,
+    probes: int,
+    reference_bins: NDArray[Any],
+    mates_as_strangers: bool,
+) -> _Comparison:
     """`distances_of` takes a range of the probes, and gives each one's distance from every reference."""
     enrolled = len(reference_bins)
-    best_scores = np.full((probes, BINS + 1), NOBODY * enrolled)
-    ranks = []
+    best_scores, best_without_mate, mate_distances, ranks = [], [], [], []
+    pair_counts = np.zeros(distance_max + 1, np.int64)
     for chunk in chunks(probes, enrolled, _CHUNK_DISTANCES):
-        scores = distances_of(chunk) * enrolled + np.arange(enrolled)
-        for pattern in np.unique(reference_bins):
-            best_scores[chunk, pattern] = scores[:, reference_bins == pattern].min(axis=1)
-        mate_scores = scores.diagonal(chunk.start)  # The probes past these have no mate.
-        ranks.append((scores[: len(mate_scores)] <= mate_scores[:, None]).sum(axis=1))
-    return _Comparison(best_scores, np.concatenate(ranks))
+        chunk_distances = distances_of(chunk)
+        pair_counts += np.bincount(chunk_distances.ravel(), minlength=len(pair_counts))
+        scores = chunk_distances * enrolled + np.arange(enrolled)
+        best_scores.append(_best_in_each_bin(scores, reference_bins))
+
+        mate_columns = np.arange(chunk.start, min(chunk.stop, enrolled))
+        mated_rows = mate_columns - chunk.start
+        mate_distances.append(chunk_distances[mated_rows, mate_columns])
+        ranks.append((scores[mated_rows] <= scores[mated_rows, mate_columns][:, None]).sum(axis=1))
+        if mates_as_strangers:
+            scores[mated_rows, mate_columns] = NOBODY * enrolled
+            best_without_mate.append(_best_in_each_bin(scores[mated_rows], reference_bins))
+
+    mated_counts = np.bincount(np.concatenate(mate_distances), minlength=len(pair_counts))
+    return _Comparison(
+        best_scores=np.concatenate(best_scores + best_without_mate),
+        searchers=np.concatenate((np.arange(probes), np.arange(enrolled if mates_as_strangers else 0))),
+        ranks=np.concatenate(ranks),
+        verification=Verification(mated_counts, non_mated_counts=pair_counts - mated_counts),
+    )
+
+
+def _best_in_each_bin(scores: Ints, reference_bins: NDArray[Any]) -> Ints:
+    best = np.full((len(scores), BINS + 1), NOBODY * len(reference_bins))
+    for pattern in np.unique(reference_bins):
+        best[:, pattern] = scores[:, reference_bins == pattern].min(axis=1)
+    return best
 
 
 def _answers(scores: Ints, enrolled: int) -> Answers:
@@ -81,22 +113,32 @@ def _answers(scores: Ints, enrolled: int) -> Answers:
 
 def _exhaustive_trial(comparison: _Comparison, enrolled: int) -> Trial:
     answers = _answers(comparison.best_scores.min(axis=1), enrolled)
-    return Trial(answers, comparison.ranks, binned=[])
+    return Trial(answers, comparison.ranks, comparison.verification, binned=[])
 
 
-def cosine(references: Rows, probes: Rows) -> Trial:
+def cosine(references: Rows, probes: Rows, *, mates_as_strangers: bool = False) -> Trial:
     """The unprotected baseline, on unit embeddings."""
 
     def distances_of(chunk: slice) -> Ints:
-        cosine_distances = 1 - probes[chunk] @ references.T
+        cosine_distances = np.clip(1 - probes[chunk] @ references.T, 0, 2)  # Rounding can pass either end.
         return np.asarray(np.rint(cosine_distances * _COSINE_STEPS), np.int64)
 
-    all_in_one_bin = np.zeros(len(references), np.int64)
-    return _exhaustive_trial(_compare(distances_of, len(probes), all_in_one_bin), len(references))
+    comparison = _compare(
+        distances_of,
+        distance_max=2 * _COSINE_STEPS,
+        probes=len(probes),
+        reference_bins=np.zeros(len(references), np.int64),
+        mates_as_strangers=mates_as_strangers,
+    )
+    return _exhaustive_trial(comparison, len(references))
 
 
-def open_set(references: Templates, probes: Templates) -> Trial:
-    """Search all the references, and then the first z bins of each probe for every z."""
+def open_set(references: Templates, probes: Templates, *, mates_as_strangers: bool = False) -> Trial:
+    """Search all the references, and then the first z bins of each probe for every z.
+
+    With `mates_as_strangers`, the probes' searches are followed by one more for each mated probe, from
+    which its mate is left out.
+    """
     format, enrolled = references.format, len(references)
     reference_words, probe_words = to_words(references.bits), to_words(probes.bits)
 
@@ -105,13 +147,19 @@ def open_set(references: Templates, probes: Templates) -> Trial:
         return np.array(rows)
 
     reference_bins = most_frequent(reference_words, format.bits, PATTERN_BITS)
-    comparison = _compare(distances_of, len(probes), reference_bins)
+    comparison = _compare(
+        distances_of,
+        distance_max=format.symbols,
+        probes=len(probes),
+        reference_bins=reference_bins,
+        mates_as_strangers=mates_as_strangers,
+    )
 
     # From here on, column z of an array is about a probe's first z + 1 bins.
-    orders = _visiting_orders(probes)
+    orders = _visiting_orders(probes)[comparison.searchers]
     best_so_far = np.minimum.accumulate(np.take_along_axis(comparison.best_scores, orders, axis=1), axis=1)
     bin_sizes = np.bincount(reference_bins, minlength=BINS + 1)
-    penetrations = bin_sizes[orders].cumsum(axis=1).mean(axis=0) / enrolled
+    penetrations = bin_sizes[orders[: len(probes)]].cumsum(axis=1).mean(axis=0) / enrolled
     binned = [
         BinnedSearch(_answers(best_so_far[:, z], enrolled), float(penetrations[z])) for z in range(BINS)
     ]
