@@ -88,6 +88,16 @@ def test_one_person_under_two_labels_is_pointed_out_and_told_apart_only_by_a_sec
     assert value("exhaustive", "fnir", scheme="default", scenario="normal") < 0.05
 
 
+def test_a_threshold_that_locks_most_people_out_is_not_recommended(evaluate, random, tmp_path):
+    embeddings, owners = save_faces(random, [2] * 200 + [1] * 400)
+    embeddings[-10:] = embeddings[:10] + 0.3 * random.normal(size=(10, 64))  # five people under new labels
+    np.savez("faces.npz", embeddings=embeddings, subjects=owners)
+    output = evaluate("--scheme", "sign")
+    assert rows("thresholds") == []
+    assert "Left out: a threshold" in output and "one person under two labels" in output
+    assert "No threshold is recommended" in (tmp_path / "out" / "report.html").read_text()
+
+
 def test_off_centre_embeddings_are_centred_and_the_threshold_serves_a_real_gallery(evaluate, random):
     embeddings, owners = save_faces(random, [2] * 300 + [1] * 600, dimension=128, noise=1.0, offset=3)
     assert "default protector, centred" in evaluate("--scheme", "biohash", rounds=2)
@@ -127,7 +137,7 @@ def test_a_small_file_runs_what_it_can_and_says_what_the_rest_needs(evaluate, ra
 
 
 def test_158_people_with_ten_images_each_get_curves_and_a_threshold_that_holds(evaluate, random):
-    embeddings, _ = save_faces(random, [10] * 158, noise=0.9)
+    embeddings, _ = save_faces(random, [10] * 158, noise=0.85)
     output = evaluate("--scheme", "biohash", rounds=3)
     default = {"scheme": "default", "scenario": "stolen_token"}
     assert min(float(row["fpir"]) for row in rows("det", **default) if row["fnir"]) == 0.007  # of 158

@@ -20,6 +20,7 @@ from veildex_tools.evaluation.trials import Answers, Trial
 NORMAL = "normal"  # the scenario with a secret for each person
 STOLEN_TOKEN = "stolen_token"  # the scenario with one key for all
 _CLOSED_SET_PATTERN_BITS = range(3, 12)
+_ADVISED_FNIR_MAX = 0.5  # A threshold that locks most people out is no advice.
 _RANKS = (1, 2, 3, 5, 10, 20, 30, 50, 100)
 _DET_FPIRS = (
     *(0.001, 0.0015, 0.002, 0.003, 0.005, 0.007),
@@ -186,6 +187,13 @@ class Experiment:
             self.notes.append(f"Left out: a threshold, as {error}.")
             return
         threshold = statistics.median_low(fit.threshold for fit in fits)
+        missed = np.mean([answers.mates > threshold for answers in rounds])
+        if missed > _ADVISED_FNIR_MAX:
+            self.notes.append(
+                f"Left out: a threshold at an FPIR of {100 * fpir:g}%. It would be {threshold}, "
+                f"and would miss {missed:.0%} of the enrolled."
+            )
+            return
         for answers in rounds:
             self.tables["thresholds"].add(
                 fpir,
@@ -197,7 +205,7 @@ class Experiment:
             )
 
     def _note_lookalikes(self, rounds: Sequence[Answers]) -> None:
-        """They would otherwise show only as a threshold that misses nearly everyone."""
+        """They are the usual reason why no threshold can be advised."""
         lookalikes = max(_count_lookalikes(answers) for answers in rounds)
         if lookalikes:
             self.notes.append(
