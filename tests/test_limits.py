@@ -30,7 +30,7 @@ def try_every_limit(db):
     gallery = db.create_gallery("g", widest.format, threshold=64)
     many = random_templates(random, 1_000_000, widest.format)
     gallery.enrol("x" * 256, many[:10_000], attributes={"": "x" * 1024})
-    gallery.enrol([str(row) for row in range(2000)], many[:2000])
+    gallery.enrol([str(row) for row in range(2000)], many[:2000], force=True)  # Everybody matches.
     assert len(gallery.identify(widest, k=1000).candidates) == 1000
     for bits in (32, 16_384):
         template = random_templates(random, 1, external(bits))

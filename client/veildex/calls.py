@@ -52,21 +52,21 @@ def blocking(operation: Callable[Concatenate[H, P], Operation[T]]) -> Callable[C
     @functools.wraps(operation)
     def method(self: H, /, *args: P.args, **kwargs: P.kwargs) -> T:
         steps = operation(self, *args, **kwargs)
+        resume, outcome = steps.send, None
         try:
-            call = next(steps)
             while True:
                 try:
-                    answer = self._transport.call(call)
+                    call = resume(outcome)
+                except StopIteration as finished:
+                    return finished.value  # type: ignore[no-any-return]
+                try:
+                    resume, outcome = steps.send, self._transport.call(call)
                     if call.sink:
-                        with closing(answer):  # Or a kept traceback would keep the call's snapshot.
-                            for each in answer:
+                        with closing(outcome):  # That gives back the call's snapshot.
+                            for each in outcome:
                                 call.sink(each)
                 except VeildexError as error:
-                    call = steps.throw(error)
-                else:
-                    call = steps.send(answer)
-        except StopIteration as finished:
-            return finished.value  # type: ignore[no-any-return]
+                    resume, outcome = steps.throw, error
         finally:
             steps.close()
 

@@ -1,7 +1,7 @@
 """The blocking client, over gRPC or in this process. What each method does is in `operations`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +12,7 @@ from veildex.calls import Transport, blocking
 from veildex.errors import UnavailableError
 from veildex.operations import administering, enrolling, handle, managing, searching, tokens
 from veildex.remote import TIMEOUT_S, RemoteTransport, Tls
+from veildex.results import Restoration
 from veildex.streams import StreamTransport
 from veildex.templates import TemplateFormat
 
@@ -127,6 +128,19 @@ def open(path: str | os.PathLike[str], threads: int | None = None) -> Client:
     return Client(_embedded().EmbeddedTransport(Path(path).absolute(), threads))
 
 
-def restore(backup: str | os.PathLike[str], path: str | os.PathLike[str]) -> None:
-    """Make a new data folder at `path` from a backup file, whole or not at all."""
-    _embedded().restore(Path(backup), Path(path))
+def restore(
+    backup: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    *,
+    audit_folder: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
+) -> Restoration:
+    """Make a new data folder at `path` from a backup file, whole or not at all.
+
+    A backup undoes all that happened after it. Given the folder of the audit log, or several, this repeats
+    the later deletions, suspensions and revocations, and lists what it cannot repeat.
+    """
+    folders = [audit_folder] if isinstance(audit_folder, str | os.PathLike) else audit_folder
+    restoration: Restoration = _embedded().restore(
+        Path(backup), Path(path), [*dict.fromkeys(map(Path, folders))]
+    )
+    return restoration

@@ -87,6 +87,10 @@ class CalibrationError(StateError):
     """The sample cannot support the false-positive rate that was asked for."""
 
 
+class UnsafeChangeError(StateError):
+    """The gallery shows that the change would swap people, lock them out or let strangers in."""
+
+
 class FolderError(StateError):
     """The data folder is in use, from a newer release, or not a data folder."""
 

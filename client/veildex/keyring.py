@@ -14,8 +14,8 @@ from veildex.templates import TemplateFormat, Templates
 class KeyRing:
     """Pass `ring.probe(x)` or `ring.protect(x)` wherever a gallery takes templates.
 
-    The scheme and its settings are read from the gallery. Give a `Protector` in place of a key for a
-    scheme of your own. The embeddings must suit every live format, so a renewal that changes the face
+    The scheme and its settings are read from the gallery. A scheme of your own works once its class is
+    defined. The embeddings must suit every live format, so a renewal that changes the face
     model needs a list of templates instead.
 
     A ring that has a key makes no unprotected templates, whatever a server says, unless given their
@@ -29,7 +29,7 @@ class KeyRing:
         self._has_key = bool(self._keys) or any(each.format.key_id for each in self._protectors.values())
 
     def _would_expose(self, format: TemplateFormat) -> bool:
-        return format.scheme == "sign" and self._has_key and format.id not in self._given
+        return not format.key_id and format.dimension > 0 and self._has_key and format.id not in self._given
 
     def protector(self, format: TemplateFormat) -> Protector | None:
         """None if the ring lacks that format's key."""
@@ -58,7 +58,7 @@ class Capture:
         formats = [format for format in formats if not self.ring._would_expose(format)]
         if not formats:
             raise FormatMismatchError(
-                "a key was given, but the gallery takes unprotected templates (the scheme 'sign'); "
+                "a key was given, but the gallery takes unprotected templates (from a scheme with no key); "
                 "if that is meant, give no key"
             )
         protectors = [protector for format in formats if (protector := self.ring.protector(format))]

@@ -24,6 +24,7 @@ STAGED_TEXT_BYTES_MAX = 2 << 30  # of ids, groups and attributes in one enrolmen
 IF_NEW_SUBJECTS_MAX = 200  # in one message; the client splits a larger batch
 PAGE_SUBJECTS_MAX = 10_000
 CALIBRATION_PROBES_MAX = 1_000_000
+KEPT_STRANGERS_MAX = 100_000  # They are held in memory, and searched for again as the gallery grows.
 
 
 def within(name: str, value: object, low: int, high: int) -> int:

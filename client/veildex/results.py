@@ -1,7 +1,8 @@
 """What calls return. Distances and counts of work are None for a token whose role does not get them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 from typing import NamedTuple
 
 from veildex.templates import TemplateFormat, Templates
@@ -81,11 +82,14 @@ class GalleryInfo:
     formats: list[TemplateFormat]  # one, or during a renewal the old and then the new
     thresholds: list[int | None]  # for each format
     pending_renewal: int  # subjects who still have a template of the old format
-    fpir: float | None  # that the gallery was calibrated to
+    fpir: float | None  # that the gallery was calibrated to, under its present key
     pattern_bits: int
     tree: bool
     disk_bytes: int
     damage: str  # If not empty, the gallery can only be dropped.
+    templates_by_format: list[int]
+    calibration_due: str  # If not empty, why the gallery should be calibrated again.
+    kept_strangers: int
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,33 @@ class SuspectedDuplicate(NamedTuple):
     distance: int
 
 
+class LookAlike(NamedTuple):
+    """A stranger who is nearer to a subject than chance explains."""
+
+    row: int  # among the strangers, from 0
+    subject: str
+    distance: int
+
+
+class Mates(NamedTuple):
+    """How many captures of enrolled people were tried, and how many do not match their subject."""
+
+    tried: int
+    missed_before: int | None  # at the previous threshold, if there was one
+    missed: int
+
+
+@dataclass(frozen=True)
+class ThresholdChange:
+    """What a new fixed threshold does to a sample of the gallery's own people."""
+
+    previous_threshold: int | None
+    threshold: int
+    sampled: int
+    matching: int  # of the sampled subjects, those who match another subject, as a stranger would
+    mates: Mates  # from the subjects who have several templates
+
+
 @dataclass(frozen=True)
 class Calibration:
     threshold: int
@@ -111,6 +142,36 @@ class Calibration:
     fpir_bound: float  # The rate is below this, with 95% confidence.
     extrapolated: bool  # The probes were too few to count the rate.
     duplicates: list[SuspectedDuplicate]
+    previous_threshold: int | None
+    mates: Mates  # those that were given, or else from the subjects who have several templates
+    look_alikes: list[LookAlike]
+
+
+@dataclass(frozen=True)
+class RestoredGallery:
+    """A gallery after a restore. All but the first three fields come from the audit log."""
+
+    name: str
+    subjects: int
+    threshold: int | None
+    # Repeated:
+    dropped: bool = False
+    deleted: list[str] = field(default_factory=list)
+    suspended: list[str] = field(default_factory=list)
+    resumed: list[str] = field(default_factory=list)
+    # Undone, since the audit log does not hold what it would take to repeat them:
+    changed: list[str] = field(default_factory=list)  # regrouped, merged, or given other templates
+    renewed: bool = False  # The gallery is back under its old key.
+    later_threshold: int | None = None
+
+
+@dataclass(frozen=True)
+class Restoration:
+    made_at: datetime | None  # None for a backup of release 0.1.0
+    galleries: list[RestoredGallery]
+    missing: list[str]  # damaged galleries that the backup left out
+    later_writes: int | None  # found in the audit log; None if no log was given
+    revoked_tokens: list[str]  # These stay revoked, even if an older tokens.json is copied in.
 
 
 @dataclass(frozen=True)

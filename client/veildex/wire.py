@@ -19,6 +19,17 @@ SERVICES = (
 METHODS = {method.name: method for service in SERVICES for method in service.methods}
 ERROR_KEY = "veildex-error"
 PAYLOAD_BYTES_MAX = limits.MESSAGE_BYTES_MAX - 4096  # The rest is for the fields around it.
+# Those of a gallery's description that are the same in the message and in `results.GalleryInfo`.
+INFO_FIELDS = (
+    "subjects",
+    "pending_renewal",
+    "pattern_bits",
+    "tree",
+    "disk_bytes",
+    "damage",
+    "calibration_due",
+    "kept_strangers",
+)
 
 M = TypeVar("M", bound=Message)
 
@@ -130,8 +141,8 @@ def rows_message(rows: results.Rows, first: int, end: int) -> types_pb2.Rows:
     )
 
 
-def rows_messages(rows: results.Rows) -> Iterator[types_pb2.Rows]:
-    """Any number of rows, in messages that leave room for their enrolment ids."""
+def rows_messages(rows: results.Rows, spare_row_bytes: int = 0) -> Iterator[types_pb2.Rows]:
+    """Any number of rows, in messages that leave room for their enrolment ids, and more if asked."""
     for name in ("subjects", "groups", "attributes", "suspended"):
         column = getattr(rows, name)
         if isinstance(column, str):
@@ -140,11 +151,11 @@ def rows_messages(rows: results.Rows) -> Iterator[types_pb2.Rows]:
             raise InvalidInputError(
                 f"received {len(rows.templates):,} templates, but {name} for {len(column):,}"
             )
-    first, step = 0, PAYLOAD_BYTES_MAX // (rows.templates.format.row_bytes + 64)
+    first, step = 0, PAYLOAD_BYTES_MAX // (rows.templates.format.row_bytes + spare_row_bytes + 64)
     while first < len(rows.templates):
         end = min(first + step, len(rows.templates))
         message = rows_message(rows, first, end)
-        if message.ByteSize() + 10 * (end - first) <= PAYLOAD_BYTES_MAX:
+        if message.ByteSize() + (10 + spare_row_bytes) * (end - first) <= PAYLOAD_BYTES_MAX:
             yield message
             first = end
         elif end - first == 1:
@@ -194,12 +205,35 @@ def identification_from(message: types_pb2.Result) -> results.Identification:
 
 def info_from(message: types_pb2.GalleryInfo) -> results.GalleryInfo:
     thresholds = [optional(live, "threshold") for live in message.formats]
-    same = ("name", "subjects", "pending_renewal", "pattern_bits", "tree", "disk_bytes", "damage")
     return results.GalleryInfo(
+        name=message.name,
+        templates_by_format=[live.templates for live in message.formats],
         templates=sum(live.templates for live in message.formats),
         threshold=thresholds[-1] if thresholds else None,
         formats=[format_from(live.format) for live in message.formats],
         thresholds=thresholds,
         fpir=optional(message, "fpir"),
-        **{name: getattr(message, name) for name in same},
+        **{name: getattr(message, name) for name in INFO_FIELDS},
+    )
+
+
+def mates_from(message: types_pb2.Mates) -> results.Mates:
+    return results.Mates(message.tried, optional(message, "missed_before"), message.missed)
+
+
+def calibration_from(message: gallery_pb2.CalibrateResponse) -> results.Calibration:
+    return results.Calibration(
+        threshold=message.threshold,
+        probes=message.probes,
+        false_matches=message.false_matches,
+        fpir_bound=message.fpir_bound,
+        extrapolated=message.extrapolated,
+        duplicates=[
+            results.SuspectedDuplicate(d.subject_a, d.subject_b, d.distance) for d in message.duplicates
+        ],
+        previous_threshold=optional(message, "previous_threshold"),
+        mates=mates_from(message.mates),
+        look_alikes=[
+            results.LookAlike(each.row, each.subject, each.distance) for each in message.look_alikes
+        ],
     )

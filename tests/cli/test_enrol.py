@@ -34,8 +34,10 @@ def test_create_again_with_other_settings_is_refused(staff, run, options, compla
     assert run("info staff --json").records[0]["templates"] == 20
 
 
-def test_a_loose_threshold_is_exposed(run):
-    said = run("enrol staff faces.npz --key a.key --create --cosine-distance 0.99").stderr
+def test_a_loose_threshold_is_refused(run):
+    said = run("enrol staff faces.npz --key a.key --create --cosine-distance 0.99", 1).stderr
+    assert "20 of 20 sampled subjects" in said and run("info --json").records == []
+    said = run("enrol staff faces.npz --key a.key --create --cosine-distance 0.99 --force").stderr
     assert "20 of 20 sampled subjects match" in said and "too loose" in said
 
 
@@ -60,7 +62,7 @@ def test_a_late_bad_row_is_named_and_leaves_no_gallery(each_way, run, random, mo
 
 
 @pytest.mark.parametrize(
-    "subjects, options, centered", [(150, "", True), (99, "", False), (150, "--no-center", False)]
+    "subjects, options, centered", [(150, "", True), (12, "", True), (150, "--no-center", False)]
 )
 def test_a_shared_offset_is_removed_and_cosines_stay_the_models(
     run, random, matches, subjects, options, centered
@@ -70,7 +72,6 @@ def test_a_shared_offset_is_removed_and_cosines_stay_the_models(
     np.save("probes.npy", faces[:2] + 0.4 * random.standard_normal((2, 128)))
     said = run(f"enrol staff dlib.npz --key a.key --create --cosine-similarity 0.93 {options}").stderr
     assert ("They are centred" in said) == centered == run("info staff --json").records[0]["centered"]
-    assert ("takes 100 subjects" in said) == (subjects == 99)
     assert matches() == [None, "0"]
 
 

@@ -25,9 +25,10 @@ def test_it_resumes_and_keeps_a_subjects_rows_together(staff, run, matches, monk
     monkeypatch.setattr(renew, "_COMMIT_ROWS", 1)
     real = veildex.Gallery.renew
 
-    def interrupted(*arguments):
-        real(*arguments)
-        raise KeyboardInterrupt
+    def interrupted(*arguments, dry_run=False, **options):
+        real(*arguments, dry_run=dry_run, **options)
+        if not dry_run:
+            raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
         patch.setattr(veildex.Gallery, "renew", interrupted)

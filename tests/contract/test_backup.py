@@ -36,7 +36,6 @@ def test_restored_backup_gives_the_same_answers(client, filled, templates, rando
         ]
         assert staff.subject("s3") == filled.subject("s3")
         assert restored.gallery("other").pending_renewal() == ["x"]
-        assert staff.enrol("new", templates[2600]) == filled.enrol("new", templates[2600])
         assert restored.check() == []
 
 

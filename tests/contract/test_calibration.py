@@ -52,7 +52,7 @@ def test_threshold_tightens_with_growth_but_not_for_verify(gallery, templates, r
         info = gallery.info()
         assert 1e-5 < true_fpir(info.threshold, info.templates) <= 0.01
     assert not gallery.identify(probe) and gallery.verify("s0", probe)
-    gallery.configure(threshold=calibrated)
+    gallery.configure(threshold=calibrated, force=True)  # At this size it admits every stranger.
     assert gallery.identify(probe) and gallery.info().fpir is None
 
 

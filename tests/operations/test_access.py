@@ -16,7 +16,7 @@ from support import Server, near, random_templates
 from veildex import wire
 from veildex.v1 import gallery_pb2 as pb
 from veildex.v1 import token_pb2
-from veildex_server.rpc.access import RULES
+from veildex_server.rpc.policy import POLICIES
 from veildex_tools.cli import veildex as command
 
 # Written out again here, so that opening a method takes two edits.
@@ -47,7 +47,7 @@ def naming(method, gallery):
 
 
 def test_every_method_against_every_role_and_no_token(site):
-    assert set(RULES) == set(METHODS) == set(wire.METHODS)
+    assert set(POLICIES) == set(METHODS) == set(wire.METHODS)
     revoked = site.admin.create_token("revoked", "admin")
     site.admin.revoke_token("revoked")
     with bare(site.server) as start:
@@ -69,7 +69,7 @@ def test_every_method_against_every_role_and_no_token(site):
 
 
 def test_every_write_that_the_client_retries_has_a_request_id():
-    writes = [each for each in wire.SERVICES[0].methods if RULES[each.name].writes]
+    writes = [each for each in wire.SERVICES[0].methods if POLICIES[each.name].writes]
     without = {each.name for each in writes if "request_id" not in each.input_type.fields_by_name}
     assert without == {"Purge", "Compact"}  # which are harmless twice
 

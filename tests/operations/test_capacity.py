@@ -40,26 +40,6 @@ def every_place_is_given_back(request):
         eventually(lambda: metric(request.getfixturevalue("tight"), "veildex_open_streams") == 0)
 
 
-def test_a_gate_lets_waiters_in_in_order_and_refuses_the_rest():
-    gate, order = capacity.Gate(1, 2), []
-
-    def run(name):
-        gate.enter(patient=name == "c")
-        order.append(name)
-        gate.leave()
-
-    gate.enter()
-    with ThreadPoolExecutor(3) as pool:
-        for waiting, name in enumerate("abc", 1):
-            pool.submit(run, name)
-            eventually(lambda waiting=waiting: gate.waiting == waiting)
-        with pytest.raises(veildex.OverloadedError):
-            gate.enter()
-        gate.leave()
-    assert order == ["a", "b", "c"]
-    assert gate.enter() is False
-
-
 def test_a_rate_counts_probes_and_slows_batches(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(capacity, "time", type("Clock", (), {"monotonic": lambda: now[0]}))

@@ -19,6 +19,7 @@ from google.protobuf.message_factory import GetMessageClass
 import veildex
 from reliability import formats, harness
 from reliability.model import THRESHOLD, Workload, contents, format_of, templates
+from veildex.calls import Call
 from veildex.v1 import gallery_pb2
 from veildex_server.engine import subjects
 from veildex_server.index.planner import Question
@@ -52,7 +53,7 @@ class Targets:
         self.seeds["requests"] = self._fill(self.db)
         shutil.copytree(root / "data", self.folder)
         self.db.backup(root / "backup")
-        self.stored = self.db._transport.engine.store.manifest()
+        self.stored = self.db._transport.engine._store.manifest()
         self.record = json.loads(self.stored[keys.gallery("a")][8:])
         own = [segment for _, segment in harness.state_of(self.db).galleries["a"].segments()]
         self.files = {
@@ -117,7 +118,7 @@ class Targets:
 
     def _use(self, gallery):
         list(check.problems(gallery, 1 << 62))
-        list(backup.stream(State({gallery.name: gallery})))
+        list(backup.stream(State({gallery.name: gallery}), 0.0))
         for subject in subjects.page(gallery, "", 5, ["red"], False):
             with contextlib.suppress(veildex.SubjectNotFoundError):  # The index by subject may lie.
                 subjects.details_of(subjects.rows_of(gallery, subject)[0])
@@ -198,8 +199,9 @@ class Targets:
         method = METHODS[sum(data[:1]) % len(METHODS)]
         try:
             message = GetMessageClass(method.input_type).FromString(data[1:])
-            serve = getattr(self.db._transport._service, method.name)
-            answer = serve(iter([message]) if method.client_streaming else message, lambda: None)
+            answer = self.db._transport.call(
+                Call(method.name, message, id if method.server_streaming else None)
+            )
             for each in answer if method.server_streaming else [answer]:
                 each.SerializeToString()
         except (DecodeError, veildex.VeildexError) as error:

@@ -44,6 +44,7 @@ def shrink(patch=setattr, *, background=False):
     patch(blocks, "TREE_ROWS_MIN", 16)
     patch(blocks, "_MAPPED_BYTES_MIN", 6000)
     patch(compaction, "_SMALL_ROWS", 16)
+    patch(compaction, "_BLOCK_ROWS_MIN", 4)
     patch(manifest, "_DEAD_PAGE_BYTES", 4)
     patch(staging, "_MEMORY_BYTES_MAX", 256)
     patch(store, "_RESERVE_BYTES", 4096)
@@ -81,7 +82,7 @@ def failing_at(name, fault=io_error):
 
 
 def state_of(db):
-    return db._transport.engine.store.state
+    return db._transport.engine._store.state
 
 
 def segment_files(folder):

@@ -255,20 +255,28 @@ class Workload:
             model.keep(lambda bits, subject, key: bits != gone)
             return lambda gallery: gallery.delete_enrolment(self.ids[gone])
 
+    def _hand_over(self, model, moving, to):
+        """Groups and suspension follow the face, and attributes the last of a subject's templates."""
+        source = model.rows[moving[0]][0]
+        brought, held = model.details[source], model.details.get(to, NO_DETAILS)
+        model.rows |= {bits: (to, model.rows[bits][1]) for bits in moving}
+        emptied = all(subject != source for subject, _ in model.rows.values())
+        model.details[to] = {
+            "groups": sorted({*brought["groups"], *held["groups"]}),
+            "attributes": (brought["attributes"] if emptied else {}) | held["attributes"],
+            "suspended": brought["suspended"] or held["suspended"],
+        }
+        model.keep(lambda *row: True)
+
     def _move(self, model):
         if bits := self._one(model.rows):
-            to = self._subject()
-            model.rows[bits] = to, model.rows[bits][1]
-            model.details.setdefault(to, NO_DETAILS)
-            model.keep(lambda *row: True)
+            self._hand_over(model, [bits], to := self._subject())
             return lambda gallery: gallery.move_enrolment(self.ids[bits], to=to)
 
     def _merge(self, model):
         if len(model.details) > 1:
             gone, into = self.random.sample(sorted(model.details), 2)
-            model.rows = {b: (into if who == gone else who, key) for b, (who, key) in model.rows.items()}
-            if model.details.pop(gone)["suspended"]:
-                model.details[into] = model.details[into] | {"suspended": True}
+            self._hand_over(model, [bits for bits, (who, _) in model.rows.items() if who == gone], into)
             return lambda gallery: gallery.merge(gone, into=into)
 
     def _regroup(self, model):

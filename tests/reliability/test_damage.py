@@ -268,7 +268,7 @@ def test_the_scheduled_check_finds_rot_unasked(folder, workload, monkeypatch):
     try:
         flip(folder / name, 100)
         for _ in range(3000):
-            if damage := engine.store.state.galleries["a"].damage:
+            if damage := engine._store.state.galleries["a"].damage:
                 break
             time.sleep(0.01)
         assert damage == f"{name} fails its checksum"
@@ -284,9 +284,9 @@ def test_a_damaged_gallery_does_not_hold_up_the_compaction_of_others(folder, wor
     monkeypatch.setattr("veildex_server.engine.maintenance._RETRY_S", 3600)
     engine = Engine(folder, erasure_deadline_s=0.001)  # An erasure is overdue, and cannot finish.
     try:
-        engine.writer.write(lambda draft: draft.put(replace(draft.state.gallery("b"), tree=False)))
+        engine._writer.write(lambda draft: draft.put(replace(draft.state.gallery("b"), tree=False)))
         for _ in range(3000):
-            segments = [each for _, each in engine.store.state.gallery("b").segments()]
+            segments = [each for _, each in engine._store.state.gallery("b").segments()]
             if done := all(each.block and not each.block.tree for each in segments):
                 break
             time.sleep(0.01)

@@ -147,7 +147,7 @@ def test_room_may_run_out_at_any_page(tiny_disk):
 
 def test_one_write_that_fails_does_not_decide_the_others_of_its_group(folder):
     with veildex.open(folder) as db, ThreadPoolExecutor(3) as pool:
-        gallery, writer = db.create_gallery("g", format_of("key")), db._transport.engine.writer
+        gallery, writer = db.create_gallery("g", format_of("key")), db._transport.engine._writer
         gallery.enrol("ada", templates([bytes(16)], "key"))
         calls = [
             lambda: gallery.delete("ada"),

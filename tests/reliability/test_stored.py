@@ -52,7 +52,7 @@ def make(target):
         staff.begin_renewal(new.format)
         staff.renew([f"é{person}" for person in sorted(RENEWED)], new.protect(faces(sorted(RENEWED))))
         db.backup(target / "staff.backup")
-        db._transport.engine.store._trim_tails()
+        db._transport.engine._store._trim_tails()
         shutil.copytree(folder, target / "folder", ignore=shutil.ignore_patterns("reserve"))
 
 

@@ -28,13 +28,14 @@ def create_gallery(
     threshold: int | None = None,
     pattern_bits: int = 4,
     tree: bool = False,
+    request_id: str | None = None,
 ) -> Operation[G]:
     """Make an empty gallery for templates of `format`. `threshold` is the largest distance that matches."""
     settings = {
         "threshold": threshold,
         "pattern_bits": pattern_bits,
         "tree": tree,
-        "request_id": new_request_id(),
+        "request_id": request_id or new_request_id(),
     }
     request = wire.build(
         pb.CreateGalleryRequest, gallery=name, format=wire.format_message(format), **settings
@@ -54,9 +55,10 @@ def galleries(self: Handle) -> Operation[list[str]]:
     return list((yield Call("ListGalleries", pb.ListGalleriesRequest())).names)
 
 
-def drop_gallery(self: Handle, name: str) -> Operation[None]:
+def drop_gallery(self: Handle, name: str, *, request_id: str | None = None) -> Operation[None]:
     """Delete a gallery with all its subjects."""
-    yield Call("DropGallery", wire.build(pb.DropGalleryRequest, gallery=name, request_id=new_request_id()))
+    request = wire.build(pb.DropGalleryRequest, gallery=name, request_id=request_id or new_request_id())
+    yield Call("DropGallery", request)
 
 
 def purge(self: Handle) -> Operation[None]:
@@ -65,7 +67,7 @@ def purge(self: Handle) -> Operation[None]:
 
 
 def compact(self: Handle) -> Operation[None]:
-    """Finish, now, the merging and tree building that would otherwise go on in the background."""
+    """Finish, now, the merging, tree building and recalibration that go on in the background."""
     yield Call("Compact", pb.CompactRequest(), lengthy=True)
 
 
@@ -74,7 +76,19 @@ def check(self: Handle) -> Operation[list[str]]:
     return list((yield Call("Check", pb.CheckRequest(), lengthy=True)).problems)
 
 
-def backup(self: Handle, path: str | os.PathLike[str], *, overwrite: bool = False) -> Operation[None]:
-    """Write every gallery, as it was at one moment, to a file on this machine for `veildex.restore`."""
+def backup(
+    self: Handle, path: str | os.PathLike[str], *, overwrite: bool = False, skip_damaged: bool = False
+) -> Operation[list[str]]:
+    """Write every gallery, as it was at one moment, to a file on this machine for `veildex.restore`.
+
+    A damaged gallery fails the backup, or with `skip_damaged` is left out. Returns those left out.
+    """
+
+    def sink(response: pb.BackupResponse) -> None:
+        missing.extend(response.missing)
+        file.write(response.data)
+
+    missing: list[str] = []
     with private_file(path, overwrite=overwrite) as file:
-        yield Call("Backup", pb.BackupRequest(), lambda response: file.write(response.data), lengthy=True)
+        yield Call("Backup", wire.build(pb.BackupRequest, skip_damaged=skip_damaged), sink, lengthy=True)
+    return missing

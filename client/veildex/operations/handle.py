@@ -77,19 +77,32 @@ def explained(
     )
 
 
+def newest_format(formats: Sequence[TemplateFormat]) -> Sequence[TemplateFormat]:
+    return formats[-1:]
+
+
+def formats_of_newest_model(formats: Sequence[TemplateFormat]) -> Sequence[TemplateFormat]:
+    """Those that can be made from the same embeddings as the newest."""
+    newest = formats[-1]
+    return [each for each in formats if (each.model, each.dimension) == (newest.model, newest.dimension)]
+
+
 def with_templates(
     self: GalleryHandle,
     probe: Probe,
     attempt: Callable[[Sequence[Templates]], Operation[T]],
     *,
-    newest: bool = False,
+    wanted: Callable[[Sequence[TemplateFormat]], Sequence[TemplateFormat]] | None = None,
 ) -> Operation[T]:
-    """Run `attempt`; again, for a key ring, if the gallery's formats turn out to have changed."""
+    """Run `attempt`; again, for a key ring, if the gallery's formats turn out to have changed.
+
+    A key ring protects in the `wanted` ones among the live formats, or else in all.
+    """
     while True:
         known = self._formats
         templates: Sequence[Templates] = ()
         try:
-            templates = _listed(probe, known[-1:] if newest else known)
+            templates = _listed(probe, wanted(known) if wanted else known)
             return (yield from attempt(templates))
         except FormatMismatchError as error:
             live = yield from live_formats(self)

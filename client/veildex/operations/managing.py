@@ -6,25 +6,40 @@ from typing import Any, TextIO, cast
 
 from veildex import limits, wire
 from veildex.calls import Call, Operation, new_request_id
-from veildex.errors import CalibrationError
+from veildex.errors import CalibrationError, InvalidInputError
 from veildex.files import Batch
-from veildex.operations.handle import GalleryHandle, Probe, live_formats, with_templates
+from veildex.operations.handle import GalleryHandle, Probe, live_formats, newest_format, with_templates
 from veildex.output import private_file
-from veildex.results import Calibration, Rows, Subject, SuspectedDuplicate
+from veildex.results import Calibration, Rows, Subject, ThresholdChange
 from veildex.templates import TemplateFormat, Templates
 from veildex.v1 import gallery_pb2 as pb
 
 
-def _write(self: GalleryHandle, method: str, **values: Any) -> Call:
+def _write(self: GalleryHandle, method: str, request_id: str | None, **values: Any) -> Call:
     kind = getattr(pb, f"{method}Request")
-    return Call(method, wire.build(kind, gallery=self.name, request_id=new_request_id(), **values))
+    return Call(
+        method, wire.build(kind, gallery=self.name, request_id=request_id or new_request_id(), **values)
+    )
 
 
 def configure(
-    self: GalleryHandle, *, threshold: int | None = None, tree: bool | None = None
-) -> Operation[None]:
-    """Set the threshold, in place of any calibration, or switch the tree on or off."""
-    yield _write(self, "UpdateGallery", threshold=threshold, tree=tree)
+    self: GalleryHandle,
+    *,
+    threshold: int | None = None,
+    tree: bool | None = None,
+    force: bool = False,
+    request_id: str | None = None,
+) -> Operation[ThresholdChange | None]:
+    """Set the threshold, in place of any calibration, or switch the tree on or off.
+
+    Returns what a new threshold does to a sample of the gallery's people. Without `force`, one under which
+    most strangers match, or most mates do not, raises `UnsafeChangeError`.
+    """
+    response = yield _write(self, "UpdateGallery", request_id, threshold=threshold, tree=tree, force=force)
+    if threshold is None:
+        return None
+    previous, mates = wire.optional(response, "previous_threshold"), wire.mates_from(response.mates)
+    return ThresholdChange(previous, int(threshold), response.sampled, response.matching, mates)
 
 
 def subject(self: GalleryHandle, subject: str) -> Operation[Subject]:
@@ -75,86 +90,125 @@ def update(
     *,
     groups: str | Iterable[str] | None = None,
     attributes: Mapping[str, str] | None = None,
+    request_id: str | None = None,
 ) -> Operation[None]:
     """Replace a subject's groups, their attributes, or both."""
     yield _write(
-        self, "UpdateSubject", subject=subject, details=wire.details_message(groups, attributes, None)
+        self,
+        "UpdateSubject",
+        request_id,
+        subject=subject,
+        details=wire.details_message(groups, attributes, None),
     )
 
 
-def suspend(self: GalleryHandle, subject: str) -> Operation[None]:
+def suspend(self: GalleryHandle, subject: str, *, request_id: str | None = None) -> Operation[None]:
     """Stop a subject from matching, but keep their templates. They still prevent `enrol_if_new`."""
-    yield _write(self, "UpdateSubject", subject=subject, details=wire.details_message(None, None, True))
+    yield _write(
+        self, "UpdateSubject", request_id, subject=subject, details=wire.details_message(None, None, True)
+    )
 
 
-def resume(self: GalleryHandle, subject: str) -> Operation[None]:
+def resume(self: GalleryHandle, subject: str, *, request_id: str | None = None) -> Operation[None]:
     """End a suspension."""
-    yield _write(self, "UpdateSubject", subject=subject, details=wire.details_message(None, None, False))
+    yield _write(
+        self, "UpdateSubject", request_id, subject=subject, details=wire.details_message(None, None, False)
+    )
 
 
-def merge(self: GalleryHandle, subject: str, *, into: str) -> Operation[None]:
-    """Give all of `subject`'s templates to `into`, who keeps their own details but takes on a suspension."""
-    yield _write(self, "MergeSubjects", subject=subject, into=into)
+def merge(self: GalleryHandle, subject: str, *, into: str, request_id: str | None = None) -> Operation[None]:
+    """Give all of `subject`'s templates to `into`, with their groups, suspension and other attributes."""
+    yield _write(self, "MergeSubjects", request_id, subject=subject, into=into)
 
 
-def move_enrolment(self: GalleryHandle, enrolment: int, *, to: str) -> Operation[None]:
-    """Give one template to another subject, who may be new. It keeps its enrolment id."""
-    yield _write(self, "MoveEnrolment", enrolment=enrolment, to=to)
+def move_enrolment(
+    self: GalleryHandle, enrolment: int, *, to: str, request_id: str | None = None
+) -> Operation[None]:
+    """Give one template to another subject, who may be new. Its id, groups and any suspension go with it."""
+    yield _write(self, "MoveEnrolment", request_id, enrolment=enrolment, to=to)
 
 
-def delete_enrolment(self: GalleryHandle, enrolment: int) -> Operation[None]:
+def delete_enrolment(
+    self: GalleryHandle, enrolment: int, *, request_id: str | None = None
+) -> Operation[None]:
     """Delete one template, and its subject if it was their last."""
-    yield _write(self, "DeleteEnrolment", enrolment=enrolment)
+    yield _write(self, "DeleteEnrolment", request_id, enrolment=enrolment)
 
 
-def calibrate(self: GalleryHandle, strangers: Probe | None = None, *, fpir: float) -> Operation[Calibration]:
+def calibrate(
+    self: GalleryHandle,
+    strangers: Probe | None = None,
+    *,
+    fpir: float,
+    mates: Rows | None = None,
+    keep_strangers: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    request_id: str | None = None,
+) -> Operation[Calibration]:
     """Set the loosest threshold at which at most `fpir` of strangers match, with 95% confidence.
 
     `strangers` has one template each of people who are not enrolled. Without them, the gallery's own
-    subjects are compared with each other. The threshold then tightens as the gallery grows.
+    subjects are compared with each other. The threshold then tightens as the gallery grows; with
+    `keep_strangers` the server stores their templates, and measures it again instead.
+
+    `mates` are new captures of enrolled subjects, to count how many the threshold rejects. A `dry_run`
+    changes nothing. Without `force`, a threshold that a few look-alikes or duplicates decide raises
+    `CalibrationError`.
     """
+    if not isinstance(mates, Rows | None):
+        raise InvalidInputError(
+            f"expected mates as Rows(subjects, templates), received {type(mates).__name__}"
+        )
+    options = {"fpir": fpir, "keep_strangers": keep_strangers, "dry_run": dry_run, "force": force}
+    header = _write(self, "Calibrate", request_id, **options).request
 
     def requests(probes: Sequence[Templates]) -> Iterator[pb.CalibrateRequest]:
-        yield wire.build(pb.CalibrateRequest, gallery=self.name, fpir=fpir, request_id=new_request_id())
+        yield header
         for probe in probes:
             step = wire.PAYLOAD_BYTES_MAX // probe.format.row_bytes
             for first in range(0, len(probe), step):
                 yield pb.CalibrateRequest(strangers=wire.templates_message(probe[first : first + step]))
-        yield pb.CalibrateRequest(total_rows=sum(map(len, probes)))
+        for message in wire.rows_messages(mates) if mates else ():
+            yield pb.CalibrateRequest(mates=message)
+        yield pb.CalibrateRequest(total_rows=sum(map(len, probes)) + (len(mates.templates) if mates else 0))
 
-    def attempt(probes: Sequence[Templates]) -> Operation[Any]:
+    def attempt(probes: Sequence[Templates]) -> Operation[Calibration]:
         if probes and not len(probes[0]):
             raise CalibrationError("received no strangers; pass None to compare the gallery with itself")
-        return (yield Call("Calibrate", requests(probes), lengthy=True))
+        return wire.calibration_from((yield Call("Calibrate", requests(probes), lengthy=True)))
 
-    found = (
-        yield from attempt([]) if strangers is None else with_templates(self, strangers, attempt, newest=True)
+    return (
+        attempt([]) if strangers is None else with_templates(self, strangers, attempt, wanted=newest_format)
     )
-    duplicates = [
-        SuspectedDuplicate(each.subject_a, each.subject_b, each.distance) for each in found.duplicates
-    ]
-    evidence = found.probes, found.false_matches, found.fpir_bound, found.extrapolated
-    return Calibration(found.threshold, *evidence, duplicates)
 
 
 def begin_renewal(
-    self: GalleryHandle, format: TemplateFormat, *, threshold: int | None = None
+    self: GalleryHandle,
+    format: TemplateFormat,
+    *,
+    threshold: int | None = None,
+    request_id: str | None = None,
 ) -> Operation[None]:
     """Make a second format live. It needs a threshold unless only the key changes."""
-    yield _write(self, "BeginRenewal", format=wire.format_message(format), threshold=threshold)
+    yield _write(self, "BeginRenewal", request_id, format=wire.format_message(format), threshold=threshold)
     yield from live_formats(self)
 
 
-def finish_renewal(self: GalleryHandle, *, drop_pending: bool = False) -> Operation[int]:
+def finish_renewal(
+    self: GalleryHandle, *, drop_pending: bool = False, request_id: str | None = None
+) -> Operation[int]:
     """Erase the old format, and return how many subjects that dropped. Refuses to drop any unless told to."""
-    dropped = (yield _write(self, "FinishRenewal", drop_pending=drop_pending)._replace(lengthy=True)).dropped
+    dropped = (
+        yield _write(self, "FinishRenewal", request_id, drop_pending=drop_pending)._replace(lengthy=True)
+    ).dropped
     yield from live_formats(self)
     return int(dropped)
 
 
-def cancel_renewal(self: GalleryHandle) -> Operation[None]:
+def cancel_renewal(self: GalleryHandle, *, request_id: str | None = None) -> Operation[None]:
     """Withdraw the new format, if it holds nobody."""
-    yield _write(self, "CancelRenewal")
+    yield _write(self, "CancelRenewal", request_id)
     yield from live_formats(self)
 
 

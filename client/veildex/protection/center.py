@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +16,52 @@ if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 _LENGTH_MAX = 0.999  # Below 1, so that no unit embedding is left as zero.
+PEOPLE_MIN = 10
+PEOPLE_ENOUGH = 2000
+_MANY_PEOPLE = 100
+# Bounds on the mean cosine between different people, which is about 0.01 for a model with no offset.
+# A few people may share some by chance, or be one family.
+_SHARED_MIN, _SHARED_MIN_AMONG_FEW, _SHARED_MAX = 0.1, 0.3, 0.99
+_SHARED_UNSAFE, _PEOPLE_TO_SUSPECT = 0.75, 3
+
+
+class Offset(NamedTuple):
+    """What some people's embeddings have in common."""
+
+    people: int
+    shared: float  # the mean cosine similarity between two of them
+    center: Rows | None  # if it is worth removing, and they are enough to measure it
+
+    def require_centred(self, remedy: str) -> None:
+        """Refuse an offset that is plain to see, among too few people to remove it."""
+        if (
+            self.center is None
+            and self.people >= _PEOPLE_TO_SUSPECT
+            and _SHARED_UNSAFE < self.shared < _SHARED_MAX
+        ):
+            raise InvalidInputError(
+                f"different subjects have a cosine similarity of {self.shared:.2f}, so the embeddings share "
+                f"an offset that would let strangers in. Removing it takes {PEOPLE_MIN} people or more, "
+                f"received {self.people}; give more, or {remedy}"
+            )
+
+
+def measure(units: Iterable[Rows]) -> Offset:
+    """From one unit embedding of each of several people."""
+    rows = list(units)
+    count = len(rows)
+    if count < 2:
+        return Offset(count, 0.0, None)
+    mean = np.asarray(np.mean(rows, axis=0, dtype=np.float64))
+    squared_length = float(mean @ mean)
+    shared = (count * squared_length - 1) / (count - 1)  # leaves out each one's cosine with itself
+    least = _SHARED_MIN if count >= _MANY_PEOPLE else _SHARED_MIN_AMONG_FEW
+    if count < PEOPLE_MIN or not least < shared < _SHARED_MAX:
+        return Offset(count, shared, None)
+    if count < _MANY_PEOPLE:
+        # The mean of a few is partly themselves. Shortened so, it makes a threshold right for later people.
+        mean *= shared / squared_length
+    return Offset(count, shared, mean.astype(np.float32))
 
 
 def checked(center: ArrayLike, dimension: int) -> Rows:

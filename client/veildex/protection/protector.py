@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -17,8 +16,9 @@ from veildex.protection.embeddings import as_rows, unit_rows
 from veildex.protection.iom_grp import IomGrp
 from veildex.protection.iom_urp import IomUrp
 from veildex.protection.key import Key
-from veildex.protection.scheme import BATCH_VALUES, Scheme, Symbols, pack
+from veildex.protection.scheme import BATCH_VALUES, DEFINED, Scheme, Symbols, pack
 from veildex.protection.sign import Sign
+from veildex.protection.similarity import require_above_strangers, similarity_of
 from veildex.templates import TemplateFormat, Templates
 
 Secret = Key | bytes | str
@@ -78,10 +78,34 @@ class Protector:
         )
 
     @classmethod
+    def fit(cls, key: Key, embeddings: ArrayLike, subjects: Iterable[str], **options: Any) -> Self:
+        """A protector for a face model, from the people who are about to be enrolled.
+
+        It takes the dimension from them, and centres the embeddings if they share an offset, as dlib's do.
+        `options` are those of `Protector`. Later, get the same protector from `for_format` or a `KeyRing`.
+        """
+        try:
+            dimension = np.shape(next(iter(embeddings)))[-1]  # type: ignore[arg-type]
+        except (TypeError, IndexError, StopIteration):
+            raise InvalidInputError("expected an embedding for each subject, as a 2-D array") from None
+        rows, labels = (
+            as_rows(embeddings, dimension),
+            [subjects] if isinstance(subjects, str) else list(subjects),
+        )
+        if len(labels) != len(rows):
+            raise InvalidInputError(f"received {len(rows):,} embeddings, but subjects for {len(labels):,}")
+        first_rows = sorted({label: row for row, label in reversed(list(enumerate(labels)))}.values())
+        offset = centers.measure(
+            unit_rows(rows[row : row + 1], None, row)[0] for row in first_rows[: centers.PEOPLE_ENOUGH]
+        )
+        offset.require_centred("pass Protector a center of your own")
+        return cls(key, dimension=dimension, center=offset.center, **options)
+
+    @classmethod
     def for_format(
         cls, key: Key | None, format: TemplateFormat, *, scheme: type[Scheme] | None = None
     ) -> Self:
-        """Rebuild the protector behind one of `gallery.formats`. A plug-in's format needs its class."""
+        """Rebuild the protector behind one of `gallery.formats`. A plug-in's class must be defined."""
         if not isinstance(format, TemplateFormat):
             raise InvalidInputError(f"expected one TemplateFormat, received {type(format).__name__}")
         if format.scheme == "external":
@@ -128,19 +152,21 @@ class Protector:
         return self._templates(embeddings, secret, self._hinted)
 
     def threshold(
-        self, *, cosine_similarity: float | None = None, cosine_distance: float | None = None
+        self,
+        *,
+        cosine_similarity: float | None = None,
+        cosine_distance: float | None = None,
+        euclidean_distance: float | None = None,
+        embedding_length: float | None = None,
     ) -> int:
-        """The distance to expect between the templates of two embeddings, as the model compares them."""
-        if (cosine_similarity is None) == (cosine_distance is None):
-            raise InvalidInputError("expected exactly one of cosine_similarity and cosine_distance")
-        if cosine_distance is None:
-            similarity = _real("cosine_similarity", cosine_similarity, -1, 1)
-        else:
-            similarity = 1 - _real("cosine_distance", cosine_distance, 0, 2)
-        if self._center is not None:
-            shared = centers.length(self._center) ** 2
-            similarity = max(-1.0, (similarity - shared) / (1 - shared))
-        return round(self._scheme.expected_distance(similarity))
+        """The distance to expect between the templates of two embeddings, as the model compares them.
+
+        A Euclidean distance needs the mean length of the model's embeddings, which is not always 1.
+        """
+        similarity = similarity_of(cosine_similarity, cosine_distance, euclidean_distance, embedding_length)
+        shared = 0.0 if self._center is None else centers.length(self._center) ** 2
+        require_above_strangers(similarity, shared)
+        return round(self._scheme.expected_distance((similarity - shared) / (1 - shared)))
 
     def _templates(self, embeddings: ArrayLike, secret: object, hinted: BioHash | IomGrp | None) -> Templates:
         format = self.format
@@ -203,12 +229,12 @@ class Protector:
 
 
 def _scheme_class(scheme: object) -> type[Scheme]:
-    if isinstance(scheme, str) and scheme in SCHEMES:
-        return SCHEMES[scheme]
+    if isinstance(scheme, str):
+        scheme = SCHEMES.get(scheme) or DEFINED.get(scheme, scheme)
     if not (isinstance(scheme, type) and issubclass(scheme, Scheme)):
         raise InvalidInputError(
             f"expected one of the schemes {', '.join(SCHEMES)}, received {scheme!r}; "
-            "for a plug-in, pass its subclass of Scheme as scheme="
+            "for a plug-in, first import the module that defines it, or give that as --plugin MODULE"
         )
     name = getattr(scheme, "name", None)
     if not isinstance(name, str) or name in ("external", "fused") or SCHEMES.get(name, scheme) is not scheme:
@@ -243,9 +269,3 @@ def _check_key(kind: type[Scheme], key: object) -> None:
         )
     if not kind.keyed and key is not None:
         raise InvalidInputError(f"the scheme {kind.name!r} protects nothing and takes no key; pass key=None")
-
-
-def _real(name: str, value: object, low: int, high: int) -> float:
-    if not isinstance(value, Real) or not low <= float(value) <= high:
-        raise InvalidInputError(f"{name} must be a number from {low} to {high}, received {value!r}")
-    return float(value)

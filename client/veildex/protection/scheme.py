@@ -15,6 +15,8 @@ Symbols = NDArray[np.integer[Any] | np.bool_]
 
 BATCH_VALUES = 1 << 22  # in the widest array of one call to `encode`
 _SIMULATED_PAIRS = 1024
+# Every scheme of this process, by name. A gallery's format can choose among these, and import no other.
+DEFINED: dict[str, type["Scheme"]] = {}
 
 
 class Scheme(ABC):
@@ -26,6 +28,10 @@ class Scheme(ABC):
 
     name: ClassVar[str]
     keyed: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        if isinstance(name := vars(cls).get("name"), str):
+            DEFINED[name] = cls
 
     def __init__(self, dimension: int, *, symbols: int, symbol_bits: int = 1, row_values: int = 0) -> None:
         """`row_values` is the most numbers that `encode` holds for one row. It sizes the batches."""

@@ -63,20 +63,30 @@ class ListGalleriesResponse(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class UpdateGalleryRequest(_message.Message):
-    __slots__ = ("gallery", "threshold", "tree", "request_id")
+    __slots__ = ("gallery", "threshold", "tree", "request_id", "force")
     GALLERY_FIELD_NUMBER: _ClassVar[int]
     THRESHOLD_FIELD_NUMBER: _ClassVar[int]
     TREE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
     gallery: str
     threshold: int
     tree: bool
     request_id: str
-    def __init__(self, gallery: _Optional[str] = ..., threshold: _Optional[int] = ..., tree: bool = ..., request_id: _Optional[str] = ...) -> None: ...
+    force: bool
+    def __init__(self, gallery: _Optional[str] = ..., threshold: _Optional[int] = ..., tree: bool = ..., request_id: _Optional[str] = ..., force: bool = ...) -> None: ...
 
 class UpdateGalleryResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("previous_threshold", "sampled", "matching", "mates")
+    PREVIOUS_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    SAMPLED_FIELD_NUMBER: _ClassVar[int]
+    MATCHING_FIELD_NUMBER: _ClassVar[int]
+    MATES_FIELD_NUMBER: _ClassVar[int]
+    previous_threshold: int
+    sampled: int
+    matching: int
+    mates: _types_pb2.Mates
+    def __init__(self, previous_threshold: _Optional[int] = ..., sampled: _Optional[int] = ..., matching: _Optional[int] = ..., mates: _Optional[_Union[_types_pb2.Mates, _Mapping]] = ...) -> None: ...
 
 class DropGalleryRequest(_message.Message):
     __slots__ = ("gallery", "request_id")
@@ -91,18 +101,26 @@ class DropGalleryResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class EnrolRequest(_message.Message):
-    __slots__ = ("gallery", "mode", "request_id", "rows", "total_rows")
+    __slots__ = ("gallery", "mode", "request_id", "rows", "total_rows", "old_templates", "keep_groups", "force", "dry_run")
     GALLERY_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_ROWS_FIELD_NUMBER: _ClassVar[int]
+    OLD_TEMPLATES_FIELD_NUMBER: _ClassVar[int]
+    KEEP_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     gallery: str
     mode: EnrolMode
     request_id: str
     rows: _types_pb2.Rows
     total_rows: int
-    def __init__(self, gallery: _Optional[str] = ..., mode: _Optional[_Union[EnrolMode, str]] = ..., request_id: _Optional[str] = ..., rows: _Optional[_Union[_types_pb2.Rows, _Mapping]] = ..., total_rows: _Optional[int] = ...) -> None: ...
+    old_templates: _containers.RepeatedCompositeFieldContainer[_types_pb2.Templates]
+    keep_groups: bool
+    force: bool
+    dry_run: bool
+    def __init__(self, gallery: _Optional[str] = ..., mode: _Optional[_Union[EnrolMode, str]] = ..., request_id: _Optional[str] = ..., rows: _Optional[_Union[_types_pb2.Rows, _Mapping]] = ..., total_rows: _Optional[int] = ..., old_templates: _Optional[_Iterable[_Union[_types_pb2.Templates, _Mapping]]] = ..., keep_groups: bool = ..., force: bool = ..., dry_run: bool = ...) -> None: ...
 
 class EnrolResponse(_message.Message):
     __slots__ = ("enrolments",)
@@ -111,16 +129,18 @@ class EnrolResponse(_message.Message):
     def __init__(self, enrolments: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class EnrolIfNewRequest(_message.Message):
-    __slots__ = ("gallery", "request_id", "rows", "old_templates")
+    __slots__ = ("gallery", "request_id", "rows", "old_templates", "force")
     GALLERY_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     OLD_TEMPLATES_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
     gallery: str
     request_id: str
     rows: _types_pb2.Rows
     old_templates: _containers.RepeatedCompositeFieldContainer[_types_pb2.Templates]
-    def __init__(self, gallery: _Optional[str] = ..., request_id: _Optional[str] = ..., rows: _Optional[_Union[_types_pb2.Rows, _Mapping]] = ..., old_templates: _Optional[_Iterable[_Union[_types_pb2.Templates, _Mapping]]] = ...) -> None: ...
+    force: bool
+    def __init__(self, gallery: _Optional[str] = ..., request_id: _Optional[str] = ..., rows: _Optional[_Union[_types_pb2.Rows, _Mapping]] = ..., old_templates: _Optional[_Iterable[_Union[_types_pb2.Templates, _Mapping]]] = ..., force: bool = ...) -> None: ...
 
 class Admission(_message.Message):
     __slots__ = ("subject", "enrolments", "candidates", "subject_exists")
@@ -327,34 +347,48 @@ class DeleteEnrolmentResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class CalibrateRequest(_message.Message):
-    __slots__ = ("gallery", "fpir", "request_id", "strangers", "total_rows")
+    __slots__ = ("gallery", "fpir", "request_id", "strangers", "total_rows", "mates", "keep_strangers", "force", "dry_run")
     GALLERY_FIELD_NUMBER: _ClassVar[int]
     FPIR_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     STRANGERS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MATES_FIELD_NUMBER: _ClassVar[int]
+    KEEP_STRANGERS_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     gallery: str
     fpir: float
     request_id: str
     strangers: _types_pb2.Templates
     total_rows: int
-    def __init__(self, gallery: _Optional[str] = ..., fpir: _Optional[float] = ..., request_id: _Optional[str] = ..., strangers: _Optional[_Union[_types_pb2.Templates, _Mapping]] = ..., total_rows: _Optional[int] = ...) -> None: ...
+    mates: _types_pb2.Rows
+    keep_strangers: bool
+    force: bool
+    dry_run: bool
+    def __init__(self, gallery: _Optional[str] = ..., fpir: _Optional[float] = ..., request_id: _Optional[str] = ..., strangers: _Optional[_Union[_types_pb2.Templates, _Mapping]] = ..., total_rows: _Optional[int] = ..., mates: _Optional[_Union[_types_pb2.Rows, _Mapping]] = ..., keep_strangers: bool = ..., force: bool = ..., dry_run: bool = ...) -> None: ...
 
 class CalibrateResponse(_message.Message):
-    __slots__ = ("threshold", "probes", "false_matches", "fpir_bound", "extrapolated", "duplicates")
+    __slots__ = ("threshold", "probes", "false_matches", "fpir_bound", "extrapolated", "duplicates", "previous_threshold", "mates", "look_alikes")
     THRESHOLD_FIELD_NUMBER: _ClassVar[int]
     PROBES_FIELD_NUMBER: _ClassVar[int]
     FALSE_MATCHES_FIELD_NUMBER: _ClassVar[int]
     FPIR_BOUND_FIELD_NUMBER: _ClassVar[int]
     EXTRAPOLATED_FIELD_NUMBER: _ClassVar[int]
     DUPLICATES_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    MATES_FIELD_NUMBER: _ClassVar[int]
+    LOOK_ALIKES_FIELD_NUMBER: _ClassVar[int]
     threshold: int
     probes: int
     false_matches: int
     fpir_bound: float
     extrapolated: bool
     duplicates: _containers.RepeatedCompositeFieldContainer[_types_pb2.SuspectedDuplicate]
-    def __init__(self, threshold: _Optional[int] = ..., probes: _Optional[int] = ..., false_matches: _Optional[int] = ..., fpir_bound: _Optional[float] = ..., extrapolated: bool = ..., duplicates: _Optional[_Iterable[_Union[_types_pb2.SuspectedDuplicate, _Mapping]]] = ...) -> None: ...
+    previous_threshold: int
+    mates: _types_pb2.Mates
+    look_alikes: _containers.RepeatedCompositeFieldContainer[_types_pb2.LookAlike]
+    def __init__(self, threshold: _Optional[int] = ..., probes: _Optional[int] = ..., false_matches: _Optional[int] = ..., fpir_bound: _Optional[float] = ..., extrapolated: bool = ..., duplicates: _Optional[_Iterable[_Union[_types_pb2.SuspectedDuplicate, _Mapping]]] = ..., previous_threshold: _Optional[int] = ..., mates: _Optional[_Union[_types_pb2.Mates, _Mapping]] = ..., look_alikes: _Optional[_Iterable[_Union[_types_pb2.LookAlike, _Mapping]]] = ...) -> None: ...
 
 class BeginRenewalRequest(_message.Message):
     __slots__ = ("gallery", "format", "threshold", "request_id")
@@ -417,14 +451,18 @@ class ExportResponse(_message.Message):
     def __init__(self, info: _Optional[_Union[_types_pb2.GalleryInfo, _Mapping]] = ..., rows: _Optional[_Union[_types_pb2.Rows, _Mapping]] = ..., enrolments: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class BackupRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("skip_damaged",)
+    SKIP_DAMAGED_FIELD_NUMBER: _ClassVar[int]
+    skip_damaged: bool
+    def __init__(self, skip_damaged: bool = ...) -> None: ...
 
 class BackupResponse(_message.Message):
-    __slots__ = ("data",)
+    __slots__ = ("data", "missing")
     DATA_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
     data: bytes
-    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+    missing: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, data: _Optional[bytes] = ..., missing: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PurgeRequest(_message.Message):
     __slots__ = ()

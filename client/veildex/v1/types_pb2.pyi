@@ -159,7 +159,7 @@ class LiveFormat(_message.Message):
     def __init__(self, format: _Optional[_Union[TemplateFormat, _Mapping]] = ..., format_id: _Optional[str] = ..., threshold: _Optional[int] = ..., templates: _Optional[int] = ...) -> None: ...
 
 class GalleryInfo(_message.Message):
-    __slots__ = ("name", "formats", "subjects", "pattern_bits", "tree", "fpir", "disk_bytes", "damage", "pending_renewal")
+    __slots__ = ("name", "formats", "subjects", "pattern_bits", "tree", "fpir", "disk_bytes", "damage", "pending_renewal", "calibration_due", "kept_strangers")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FORMATS_FIELD_NUMBER: _ClassVar[int]
     SUBJECTS_FIELD_NUMBER: _ClassVar[int]
@@ -169,6 +169,8 @@ class GalleryInfo(_message.Message):
     DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
     DAMAGE_FIELD_NUMBER: _ClassVar[int]
     PENDING_RENEWAL_FIELD_NUMBER: _ClassVar[int]
+    CALIBRATION_DUE_FIELD_NUMBER: _ClassVar[int]
+    KEPT_STRANGERS_FIELD_NUMBER: _ClassVar[int]
     name: str
     formats: _containers.RepeatedCompositeFieldContainer[LiveFormat]
     subjects: int
@@ -178,7 +180,9 @@ class GalleryInfo(_message.Message):
     disk_bytes: int
     damage: str
     pending_renewal: int
-    def __init__(self, name: _Optional[str] = ..., formats: _Optional[_Iterable[_Union[LiveFormat, _Mapping]]] = ..., subjects: _Optional[int] = ..., pattern_bits: _Optional[int] = ..., tree: bool = ..., fpir: _Optional[float] = ..., disk_bytes: _Optional[int] = ..., damage: _Optional[str] = ..., pending_renewal: _Optional[int] = ...) -> None: ...
+    calibration_due: str
+    kept_strangers: int
+    def __init__(self, name: _Optional[str] = ..., formats: _Optional[_Iterable[_Union[LiveFormat, _Mapping]]] = ..., subjects: _Optional[int] = ..., pattern_bits: _Optional[int] = ..., tree: bool = ..., fpir: _Optional[float] = ..., disk_bytes: _Optional[int] = ..., damage: _Optional[str] = ..., pending_renewal: _Optional[int] = ..., calibration_due: _Optional[str] = ..., kept_strangers: _Optional[int] = ...) -> None: ...
 
 class Subject(_message.Message):
     __slots__ = ("id", "details", "enrolments")
@@ -199,3 +203,23 @@ class SuspectedDuplicate(_message.Message):
     subject_b: str
     distance: int
     def __init__(self, subject_a: _Optional[str] = ..., subject_b: _Optional[str] = ..., distance: _Optional[int] = ...) -> None: ...
+
+class LookAlike(_message.Message):
+    __slots__ = ("row", "subject", "distance")
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    SUBJECT_FIELD_NUMBER: _ClassVar[int]
+    DISTANCE_FIELD_NUMBER: _ClassVar[int]
+    row: int
+    subject: str
+    distance: int
+    def __init__(self, row: _Optional[int] = ..., subject: _Optional[str] = ..., distance: _Optional[int] = ...) -> None: ...
+
+class Mates(_message.Message):
+    __slots__ = ("tried", "missed_before", "missed")
+    TRIED_FIELD_NUMBER: _ClassVar[int]
+    MISSED_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
+    tried: int
+    missed_before: int
+    missed: int
+    def __init__(self, tried: _Optional[int] = ..., missed_before: _Optional[int] = ..., missed: _Optional[int] = ...) -> None: ...

@@ -4,167 +4,173 @@ The gallery is searched outside the writer. Enrolment ids only grow, so the writ
 just the rows whose id is newer than that snapshot.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from veildex import limits
-from veildex.errors import FormatMismatchError, OverloadedError, StateError
-from veildex_server.engine import enrolment, lookup
-from veildex_server.engine.engine import Engine
-from veildex_server.engine.writer import Request
+from veildex.errors import OverloadedError, StateError
+from veildex.templates import TemplateFormat
+from veildex_server.engine import enrolment, lookup, probes
+from veildex_server.engine.staging import StagedRows
+from veildex_server.engine.subjects import known_among
+from veildex_server.engine.values import Admission, Effect, Packed, Request
+from veildex_server.engine.writer import Writer
 from veildex_server.index.planner import Question
-from veildex_server.index.searcher import Hit
-from veildex_server.index.views import Audience
+from veildex_server.index.searcher import Hit, Searcher
 from veildex_server.kernels.jit import Ints
 from veildex_server.storage import tails
+from veildex_server.storage.details import DETAIL_COLUMNS
 from veildex_server.storage.draft import Draft
 from veildex_server.storage.rows import Rows
 from veildex_server.storage.state import Collection, Gallery, State
+from veildex_server.storage.store import Store
+from veildex_server.storage.texts import Texts
 
 _CANDIDATES_MAX = 10
 _WRITER_COMPARISONS_MAX = 1 << 21  # With more than this to catch up on, we search outside again.
 _ATTEMPTS_MAX = 8
-_EVERYONE = Audience(suspended_too=True)
 
-
-class Admission(NamedTuple):
-    subject: str
-    enrolments: list[int]
-    candidates: list[Hit]
-    subject_exists: bool
+HitsBySubject = list[list[Hit]]  # by the subject's code among the new rows
 
 
 class _StaleError(Exception):
     """The gallery has changed too much since it was searched."""
 
 
+def _formats(gallery: Gallery) -> list[TemplateFormat]:
+    return [collection.format for collection in gallery.collections]
+
+
 def _holding(gallery: Gallery, parts: Iterable[tuple[int, Rows]]) -> Gallery:
     """A gallery of the same formats that has these rows alone."""
     collections = [Collection(each.format, each.threshold) for each in gallery.collections]
-    for number, (place, rows) in enumerate(parts):
-        segment = tails.in_memory(number, 0, rows.detached(), collections[place].format, gallery.pattern_bits)
-        collections[place] = collections[place].with_segments([], [segment])
+    for number, (index, rows) in enumerate(parts):
+        segment = tails.in_memory(number, 0, rows.detached(), collections[index].format, gallery.pattern_bits)
+        collections[index] = collections[index].with_segments([], [segment])
     return replace(gallery, collections=tuple(collections))
 
 
 class _Attempt:
+    """It searches a snapshot as it is made, and `admit` then runs in the writer."""
+
     def __init__(
-        self, engine: Engine, state: State, name: str, rows: Rows, probes: lookup.ByCollection
+        self,
+        searcher: Searcher,
+        state: State,
+        staged: StagedRows,
+        captures: Sequence[Packed],
+        request: Request,
     ) -> None:
-        self._engine, self._rows, self._probes = engine, rows, probes
-        self._gallery, self._first_unseen = state.gallery(name), state.next_enrolment
-        self._thresholds = lookup.thresholds_for(self._gallery, None)
-        self.blockers: list[list[Hit]] = [[] for _ in range(rows.subjects.entries)]
-        self.exists: NDArray[np.bool_] | None = None  # A replay never reaches `_admit`, which sets it.
+        self._searcher, self._staged, self._check_caller = searcher, staged, request.check
+        gallery = enrolment.current(state, staged.gallery, staged.format, staged.options.mode)
+        if any(format.per_subject for format in _formats(gallery)):
+            raise StateError(
+                f"gallery {gallery.name!r} has a secret for each subject, so one face enrolled twice looks "
+                "like two strangers; enrol_if_new cannot work on it"
+            )
+        self._rows = rows = staged.rows()
+        limits.within("the subjects in one request", rows.subjects.entries, 1, limits.IF_NEW_SUBJECTS_MAX)
+        self._probes = probes.unpack(gallery, captures)
+        self._formats, self._first_unseen = _formats(gallery), state.next_enrolment
+        self._thresholds = lookup.thresholds_for(gallery, None)
 
-    def _matches(self, gallery: Gallery, keep: int, request: Request) -> list[list[Hit]]:
-        """For each subject, whom their templates match."""
-        question, hits = Question(keep, audience=_EVERYONE), [list[Hit]() for _ in self.blockers]
-        batches = lookup.search_batches(
-            self._engine.searcher, gallery, self._probes, question, self._thresholds, request.check
+        self._in_gallery = self._matches(gallery, _CANDIDATES_MAX)
+        self._in_batch: HitsBySubject = [[]]  # A hit's enrolment is here a row of the batch.
+        if rows.subjects.entries > 1:
+            no_details = dict.fromkeys(DETAIL_COLUMNS, Texts.blank(len(rows)))
+            numbered = replace(rows.with_columns(no_details), enrolments=np.arange(len(rows)))
+            batch = _holding(gallery, [(len(gallery.collections) - 1, numbered)])
+            self._in_batch = self._matches(batch, limits.IF_NEW_SUBJECTS_MAX)
+        # `admit` brings these up to date, but a repeated request never gets there.
+        self._enrolled_lately: HitsBySubject = [[] for _ in self._in_gallery]
+        self._exists: NDArray[np.bool_] = known_among(rows.subjects, gallery.find(rows.subjects))
+
+    def _matches(self, gallery: Gallery, keep: int) -> HitsBySubject:
+        question = Question(keep, audience=lookup.EVERYONE)
+        by_row = lookup.search_all(
+            self._searcher, gallery, self._probes, question, self._thresholds, self._check_caller
         )
-        for owner, answer in zip(
-            self._rows.subjects.codes, (a for batch in batches for a in batch), strict=True
-        ):
-            hits[owner] += answer.hits
-        return hits
+        matches: HitsBySubject = [[] for _ in range(self._rows.subjects.entries)]
+        for owner, hits in zip(self._rows.subjects.codes, by_row, strict=True):
+            matches[owner] += hits
+        return matches
 
-    def run(self, request: Request) -> Ints:
-        self.blockers = in_gallery = self._matches(self._gallery, _CANDIDATES_MAX, request)
-        in_batch = [list[Hit]()]
-        if len(in_gallery) > 1:
-            numbered = replace(self._rows, enrolments=np.arange(len(self._rows)))
-            batch = _holding(self._gallery, [(len(self._gallery.collections) - 1, numbered)])
-            in_batch = self._matches(batch, limits.IF_NEW_SUBJECTS_MAX, request)
-        change = partial(self._admit, request=request, in_gallery=in_gallery, in_batch=in_batch)
-        return self._engine.writer.write(change, request)
+    def _owners_in_order(self) -> list[int]:
+        return list(dict.fromkeys(self._rows.subjects.codes.tolist()))
 
     def _unseen(self, gallery: Gallery) -> Gallery:
-        formats = [[each.format for each in one.collections] for one in (gallery, self._gallery)]
+        """The rows that were enrolled after the search."""
         pairs = zip(lookup.thresholds_for(gallery, None), self._thresholds, strict=False)
-        if formats[0] != formats[1] or any((now or 0) > (then or 0) for now, then in pairs):
+        if _formats(gallery) != self._formats or any((now or 0) > (then or 0) for now, then in pairs):
             raise _StaleError
-        lookup.require_probes(gallery, self._probes)
+        probes.require_every_format(gallery, self._probes)
         parts = []
-        for place, segment in gallery.segments():
+        for index, segment in gallery.segments():
             if segment.last_enrolment >= self._first_unseen:
-                newer = np.flatnonzero(segment.rows.enrolments >= self._first_unseen)
-                parts.append((place, segment.rows.take(segment.live_among(newer))))
+                newer = segment.live_among(np.flatnonzero(segment.rows.enrolments >= self._first_unseen))
+                parts += [(index, segment.rows.take(newer))] if len(newer) else []
         if sum(len(rows) for _, rows in parts) * max(len(self._rows), 32) > _WRITER_COMPARISONS_MAX:
             raise _StaleError
-        return _holding(gallery, [part for part in parts if len(part[1])])
+        return _holding(gallery, parts)
 
-    def _admit(
-        self, draft: Draft, request: Request, in_gallery: list[list[Hit]], in_batch: list[list[Hit]]
-    ) -> Ints:
-        """Returns each row's enrolment id, or 0."""
-        gallery, rows = draft.state.gallery(self._gallery.name), self._rows
+    def admit(self, draft: Draft) -> Effect:
+        """The answer is each row's enrolment id, or 0."""
+        gallery, rows = draft.state.gallery(self._staged.gallery), self._rows
         unseen = self._unseen(gallery)
-        lately = (
-            self._matches(unseen, _CANDIDATES_MAX, request) if unseen.templates else [[]] * len(in_gallery)
-        )
-        self.exists = enrolment.known_among(rows.subjects, gallery.find(rows.subjects))
-        self.blockers, admitted = [a + b for a, b in zip(in_gallery, lately, strict=True)], dict[str, int]()
-        for owner in dict.fromkeys(rows.subjects.codes.tolist()):
-            # Marked by a negative id, which stands for a row of this batch until that has its own.
-            self.blockers[owner] += [
-                Hit(hit.distance, hit.subject, -1 - hit.enrolment, "")
-                for hit in in_batch[owner]
-                if hit.subject in admitted
-            ]
-            if not self.blockers[owner] and not self.exists[owner]:
+        no_hits: HitsBySubject = [[] for _ in self._in_gallery]
+        self._enrolled_lately = self._matches(unseen, _CANDIDATES_MAX) if unseen.templates else no_hits
+        self._exists = known_among(rows.subjects, gallery.find(rows.subjects))
+        admitted: dict[str, int] = {}
+        for owner in self._owners_in_order():
+            is_known = self._exists[owner] or self._in_gallery[owner] or self._enrolled_lately[owner]
+            if not is_known and not any(hit.subject in admitted for hit in self._in_batch[owner]):
                 admitted[rows.subjects.entry(owner)] = owner
         ids = np.zeros(len(rows), np.int64)
         chosen = np.flatnonzero(np.isin(rows.subjects.codes, [*admitted.values()]))
         if len(chosen):
-            format_id = gallery.collections[-1].format.id
-            ids[chosen] = enrolment.enrol(
-                draft, gallery.name, format_id, rows.take(chosen).detached(), enrolment.Mode.ADD
-            )
-        return ids
+            new, staged = rows.take(chosen).detached(), self._staged
+            ids[chosen] = enrolment.enrol(draft, gallery.name, staged.format, new, staged.options).answer
+        return Effect(ids, about=ids[chosen])
+
+    def admissions(self, ids: Ints) -> list[Admission]:
+        admissions: list[Admission] = []
+        admitted: set[str] = set()
+        for owner in self._owners_in_order():
+            subject, enrolments = self._rows.subjects.entry(owner), ids[self._rows.subjects.codes == owner]
+            if enrolments[0]:
+                admitted.add(subject)
+                admissions.append(Admission(subject, enrolments.tolist(), [], False))
+                continue
+            blockers = self._in_gallery[owner] + self._enrolled_lately[owner]
+            for hit in self._in_batch[owner]:
+                if hit.subject in admitted:
+                    blockers.append(Hit(hit.distance, hit.subject, int(ids[hit.enrolment]), {}))
+            nearest: dict[str, Hit] = {}
+            for hit in sorted(blockers, key=lambda hit: (hit.distance, hit.subject, hit.enrolment)):
+                nearest.setdefault(hit.subject, hit)
+            candidates = list(nearest.values())[:_CANDIDATES_MAX]
+            admissions.append(Admission(subject, [], candidates, bool(self._exists[owner])))
+        return admissions
 
 
 def enrol_if_new(
-    engine: Engine, state: State, name: str, rows: Rows, probes: lookup.ByCollection, request: Request
-) -> list[Admission]:
-    """`probes` are the rows' captures in each format that the gallery has in `state`."""
-    formats = [each.format for each in state.gallery(name).collections]
-    if any(format.per_subject for format in formats):
-        raise StateError(
-            f"gallery {name!r} has a secret for each subject, so one face enrolled twice looks like "
-            "two strangers; enrol_if_new cannot work on it"
-        )
-    limits.within("the subjects in one request", rows.subjects.entries, 1, limits.IF_NEW_SUBJECTS_MAX)
+    store: Store,
+    searcher: Searcher,
+    writer: Writer,
+    staged: StagedRows,
+    captures: Sequence[Packed],
+    request: Request,
+) -> tuple[list[Admission], Effect]:
+    """`captures` are the staged rows in each of the gallery's formats."""
     for _ in range(_ATTEMPTS_MAX):
-        attempt = _Attempt(engine, state, name, rows, probes)
+        with store.snapshot() as state:
+            attempt = _Attempt(searcher, state, staged, captures, request)
         try:
-            ids = attempt.run(request)
-            break
+            effect = writer.write(attempt.admit, staged.gallery, request)
         except _StaleError:
-            state = engine.store.state
-            if [each.format for each in state.gallery(name).collections] != formats:
-                raise FormatMismatchError(
-                    f"the formats of gallery {name!r} changed during the call"
-                ) from None
-            lookup.require_probes(state.gallery(name), probes)
-    else:
-        raise OverloadedError(f"gallery {name!r} grows faster than it can be searched; try again later")
-
-    admissions, taken = [], attempt.exists
-    if taken is None:
-        taken = enrolment.known_among(rows.subjects, state.gallery(name).find(rows.subjects))
-    for owner in dict.fromkeys(rows.subjects.codes.tolist()):
-        own, nearest = ids[rows.subjects.codes == owner], dict[str, Hit]()
-        for hit in () if own[0] else sorted(attempt.blockers[owner]):
-            known = hit if hit.enrolment > 0 else hit._replace(enrolment=int(ids[-1 - hit.enrolment]))
-            nearest.setdefault(hit.subject, known)
-        candidates, exists = list(nearest.values())[:_CANDIDATES_MAX], bool(taken[owner] and not own[0])
-        admissions.append(
-            Admission(rows.subjects.entry(owner), own.tolist() if own[0] else [], candidates, exists)
-        )
-    return admissions
+            continue
+        return attempt.admissions(effect.answer), effect
+    raise OverloadedError(f"gallery {staged.gallery!r} grows faster than it can be searched; try again later")

@@ -3,33 +3,23 @@
 The evidence is each probe's distance to its nearest subject. Where enough probes were seen, the rate
 is counted, with a Clopper-Pearson bound. Beyond that the tail is taken to be exponential, which falls
 more slowly than the near-Gaussian tails of strangers' distances do. A gallery n times larger has at
-most n times the rate.
+most n times the rate. This module is arithmetic alone: `thresholds` measures a gallery and applies it.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from veildex.errors import CalibrationError, InvalidInputError, StateError
-from veildex.templates import TemplateFormat
-from veildex_server.engine import lookup
-from veildex_server.engine.galleries import require_one_format
-from veildex_server.index.planner import Question
-from veildex_server.index.searcher import Hit, Searcher
-from veildex_server.index.views import Audience
-from veildex_server.kernels.jit import Ints, Words
-from veildex_server.storage.draft import Draft
-from veildex_server.storage.state import Calibration, Gallery, distinct_subjects
+from veildex.errors import CalibrationError
+from veildex_server.kernels.jit import Ints
+from veildex_server.storage.state import Calibration
 
 _RISK, _RISK_Z = 0.05, 1.645
 _PROBES_MIN = 100
 _EXTRAPOLATION_MAX = 100  # how many times below the smallest rate that could be counted
-_OWN_PROBES_MIN, _OWN_PROBES_MAX = 5000, 200_000
-_DUPLICATES_MAX = 1000
+_OUTLYING_EXCESS = 4  # how many times more probes than chance puts so near
 _CAPACITY_MAX = 1 << 34
 
 
@@ -40,7 +30,6 @@ class Evidence(NamedTuple):
     false_matches: int
     fpir_bound: float
     extrapolated: bool
-    duplicates: list[tuple[int, str, str]]  # distance and subjects
 
 
 def upper_bound(events: int, trials: int) -> float:
@@ -71,7 +60,7 @@ def _tail_model(nearest: Ints, counted: NDArray[Any], copies: int) -> NDArray[An
     return np.asarray(np.maximum(model, proven))
 
 
-def _require_probes(count: int, fpir: float, copies: int) -> None:
+def require_probes(count: int, fpir: float, copies: int) -> None:
     countable = copies * math.ceil(math.log(_RISK) / math.log1p(-fpir))
     needed = max(_PROBES_MIN, math.ceil(countable / _EXTRAPOLATION_MAX))
     if count < needed:
@@ -86,8 +75,8 @@ def fit(nearest: Ints, fpir: float, templates: int, copies: int = 1) -> Evidence
     """`copies` is how many of the probes one chance resemblance can show up in."""
     nearest, probes = np.sort(nearest), len(nearest)
     seen = np.searchsorted(nearest, np.arange(nearest[-1] + 1), side="right")
-    distinct, places = np.unique(-(-seen // copies), return_inverse=True)
-    counted = np.array([upper_bound(int(events), probes // copies) for events in distinct])[places]
+    distinct, indexes = np.unique(-(-seen // copies), return_inverse=True)
+    counted = np.array([upper_bound(int(events), probes // copies) for events in distinct])[indexes]
     bound = np.maximum.accumulate(np.minimum(counted, _tail_model(nearest, counted, copies)))
     extrapolated = upper_bound(0, probes // copies) > fpir
     threshold = int(np.count_nonzero((bound <= fpir) & (seen == 0) if extrapolated else counted <= fpir)) - 1
@@ -99,75 +88,37 @@ def fit(nearest: Ints, fpir: float, templates: int, copies: int = 1) -> Evidence
     if not extrapolated:
         bound[threshold] = counted[threshold]
     capacities = templates * fpir / np.maximum(bound[threshold:0:-1], 1e-30)
-    calibration = Calibration(fpir, capacities[capacities < _CAPACITY_MAX].astype(np.int64).tolist())
+    calibration = Calibration(
+        fpir, capacities[capacities < _CAPACITY_MAX].astype(np.int64).tolist(), templates
+    )
     return Evidence(
-        threshold, calibration, probes, int(seen[threshold]), float(bound[threshold]), extrapolated, []
+        threshold, calibration, probes, int(seen[threshold]), float(bound[threshold]), extrapolated
     )
 
 
-def _own_probes(gallery: Gallery, count: int) -> tuple[list[str], Words]:
-    """One template each of a random sample of the subjects."""
-    everyone = distinct_subjects(gallery.collections[0].segments)
-    sample = everyone.recoded(
-        np.sort(np.random.default_rng(0).permutation(everyone.entries)[:count])
-    ).pruned()
-    words = np.empty((len(sample), -(-gallery.collections[0].format.bits // 64)), np.uint64)
-    for found in gallery.find(sample):
-        owners, firsts = np.unique(found.owners, return_index=True)
-        words[owners] = found.segment.rows.words(found.at[firsts])
-    return sample.tolist(), words
+class Outliers(NamedTuple):
+    """The probes that are nearer to somebody than chance explains: look-alikes, or the very people."""
+
+    distance_max: int  # -1 if there are none
+    threshold_without: int | None  # if they decide the threshold: what it would be without them
 
 
-def measure(
-    searcher: Searcher,
-    gallery: Gallery,
-    strangers: Words | None,
-    fpir: float,
-    check_caller: Callable[[], None],
-) -> Evidence:
-    format = require_one_format(gallery, "calibration").format
-    if not 0 < fpir <= 0.5:
-        raise InvalidInputError(f"fpir must be above 0 and at most 0.5, such as 0.01 for 1%; received {fpir}")
-    if not gallery.templates:
-        raise CalibrationError(f"gallery {gallery.name!r} is empty; enrol before calibrating")
-
-    def nearest_to(words: Words, keep: int) -> list[list[Hit]]:
-        question = Question(keep, audience=Audience(suspended_too=True))
-        batches = lookup.search_batches(
-            searcher, gallery, {0: lookup.Probes(words)}, question, None, check_caller
-        )
-        return [answer.hits for batch in batches for answer in batch]
-
-    if strangers is not None:
-        _require_probes(len(strangers), fpir, 1)
-        return fit(np.array([hits[0].distance for hits in nearest_to(strangers, 1)]), fpir, gallery.templates)
-    if format.per_subject:
-        raise StateError(
-            f"gallery {gallery.name!r} has a secret for each subject, so its subjects say nothing of an "
-            "impostor who has one of them; calibrate with strangers protected under subjects' secrets"
-        )
-    count = min(gallery.subjects, int(np.clip(100 / fpir, _OWN_PROBES_MIN, _OWN_PROBES_MAX)))
-    _require_probes(count, fpir, 2)
-    subjects, words = _own_probes(gallery, count)
-    others = [hits[hits[0].subject == own] for own, hits in zip(subjects, nearest_to(words, 2), strict=True)]
-    nearest = np.array([hit.distance for hit in others])
-    evidence = fit(nearest, fpir, gallery.templates, copies=2)
-    # Chance resemblances halve with each step of this size below the median, so none should reach the cut.
+def outliers(nearest: Ints, fpir: float, copies: int) -> Outliers:
+    """Going down from the median, chance resemblances at least halve with each step of one quartile."""
+    nearest = np.sort(nearest)
     quartile, median = np.quantile(nearest, [0.25, 0.5])
-    cut = max(median - (median - quartile) * (math.log2(count) + 1), evidence.threshold)
-    pairs = zip(subjects, others, strict=True)
-    near = {(h.distance, min(own, h.subject), max(own, h.subject)) for own, h in pairs if h.distance <= cut}
-    closest = {(a, b): (distance, a, b) for distance, a, b in sorted(near, reverse=True)}
-    return evidence._replace(duplicates=sorted(closest.values())[:_DUPLICATES_MAX])
+    step = max(median - quartile, 1)
+    by_chance = len(nearest) / 2 * np.exp2(np.minimum(nearest + 1 - median, 0) / step)
+    outlying = np.flatnonzero(np.arange(1, len(nearest) + 1) >= _OUTLYING_EXCESS * by_chance)
+    if not len(outlying):
+        return Outliers(-1, None)
+    distance_max = int(nearest[outlying[-1]])
+    with_them, without = (_loosest(each, fpir, copies) for each in (nearest, nearest[nearest > distance_max]))
+    return Outliers(distance_max, without if without - with_them > 2 * step else None)
 
 
-def apply(draft: Draft, name: str, format: TemplateFormat, evidence: Evidence) -> None:
-    gallery = draft.state.gallery(name)
-    only = require_one_format(gallery, "calibration")
-    if only.format != format:
-        raise CalibrationError(f"the format of gallery {gallery.name!r} changed meanwhile; calibrate again")
-    draft.put(
-        gallery.with_collection(
-            0, replace(only, threshold=evidence.threshold, calibration=evidence.calibration)
-        )
-    )
+def _loosest(nearest: Ints, fpir: float, copies: int) -> int:
+    try:
+        return fit(nearest, fpir, 1, copies).threshold
+    except CalibrationError:
+        return -1

@@ -1,4 +1,4 @@
-"""Rewrite segments as a block, beside the writer and the searches; and decide which need it."""
+"""Rewrite segments as one, beside the writer and the searches; and decide which need it."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,92 +10,138 @@ import numpy as np
 
 from veildex.errors import DamageError
 from veildex_server.engine.writer import Writer
-from veildex_server.storage import blocks, disk
+from veildex_server.storage import blocks, details, disk, tails
 from veildex_server.storage.draft import Draft
+from veildex_server.storage.rows import Rows
 from veildex_server.storage.segment import Segment, copying
 from veildex_server.storage.state import Collection, Gallery
 from veildex_server.storage.store import Store
+from veildex_server.storage.texts import Texts
 
+_BLOCK_ROWS_MIN = 256  # A block's planes take the room of 512 rows at least, so fewer rows stay a tail.
 _SMALL_ROWS = 1 << 13  # A block under this is merged with every tail that is sealed.
 _TIER_BLOCKS = 4  # So many blocks of about one size become one of the next.
 
 
+def _tier(block: Segment) -> int:
+    """0 for a small block, and one more each time that its size grows fourfold."""
+    return (block.live_count // _SMALL_ROWS * 2).bit_length() // 2
+
+
 def due(gallery: Gallery, collection: Collection) -> Iterator[list[Segment]]:
-    """Sets of segments that should become one block, the most pressing first. Act on one and ask again."""
+    """Sets of segments that should become one, the most pressing first. Act on one and ask again."""
     sealed = [segment for segment in collection.segments if segment.block]
     if closed := [segment for segment in collection.segments if not segment.block and not segment.appendable]:
-        yield closed + [block for block in sealed if block.live_count < _SMALL_ROWS]
+        small = closed + [block for block in sealed if block.live_count < _SMALL_ROWS]
+        if (
+            len(small) > 1
+            or small[0].bundles > 1
+            or small[0].dead_count
+            or len(small[0].rows) >= _BLOCK_ROWS_MIN
+        ):
+            yield small
     tiers = defaultdict(list)
     for block in sorted(sealed, key=lambda block: block.live_count):
-        tiers[(block.live_count // _SMALL_ROWS * 2).bit_length() // 2].append(block)
+        tiers[_tier(block)].append(block)
     for tier in tiers.values():
         fitting = np.cumsum([block.live_count for block in tier]) <= blocks.capacity(collection.format)
         if fitting.sum() >= _TIER_BLOCKS:
             yield tier[: fitting.sum()]
     for segment in sealed:
         wants_tree = gallery.tree and len(segment.rows) >= blocks.TREE_ROWS_MIN
-        if 3 * segment.dead_count > len(segment.rows) or wants_tree != bool(
-            segment.block and segment.block.tree
-        ):
+        has_tree = bool(segment.block and segment.block.tree)
+        if 3 * segment.dead_count > len(segment.rows) or wants_tree != has_tree:
             yield [segment]
+
+
+def needs_erasing(gallery: Gallery, segment: Segment) -> bool:
+    """Whether a dead row holds anything that no live row does. One that was only suspended does not."""
+    if not segment.dead_count:
+        return False
+    dead = segment.rows.take(segment.dead_rows())
+    if len(dead) > segment.live_count:  # Rewriting it costs less than finding out.
+        return True
+    found = gallery.find(dead.subjects.canonical())
+    copies = [each.rows.take(np.flatnonzero(np.isin(each.enrolments, dead.enrolments))) for each in found]
+    if sum(map(len, copies)) != len(dead):
+        return True
+    dead_order, live_order = (
+        np.argsort(dead.enrolments),
+        np.argsort(np.concatenate([c.enrolments for c in copies])),
+    )
+
+    def live_column(name: str) -> Texts:
+        return Texts.concatenate([getattr(rows, name).pruned() for rows in copies]).take(live_order)
+
+    for name in ("subjects", "groups", "attributes"):
+        if getattr(dead, name).take(dead_order).tolist() != live_column(name).tolist():
+            return True
+    was_suspended = details.is_suspended(dead.suspended.take(dead_order))
+    return bool(np.any(was_suspended & ~details.is_suspended(live_column("suspended"))))
 
 
 def close_tails(draft: Draft, numbers: set[int]) -> None:
     """Make later writes start a new tail, so that these can be rewritten."""
     for name, gallery in draft.state.galleries.items():
-        for place, segment in gallery.segments():
+        for index, segment in gallery.segments():
             if segment.number in numbers and segment.appendable:
                 current, closed = draft.state.galleries[name], [replace(segment, appendable=False)]
-                draft.put(
-                    current.with_collection(place, current.collections[place].with_segments(closed, closed))
-                )
+                collection = current.collections[index].with_segments(closed, closed)
+                draft.put(current.with_collection(index, collection))
+
+
+def _write(store: Store, gallery: Gallery, collection: Collection, parts: Sequence[Rows]) -> Segment:
+    format, count = collection.format, sum(map(len, parts))
+    disk.require_room(store.folder, 2 * count * format.row_bytes)
+    if count < _BLOCK_ROWS_MIN:
+        rows = Rows.concatenate([part.detached() for part in parts])
+        return tails.write_closed(store.folder, store.next_number(), rows, format, gallery.pattern_bits)
+    return blocks.write(store.folder, store.next_number(), parts, format, gallery.pattern_bits, gallery.tree)
 
 
 def _copy(store: Store, gallery: Gallery, collection: Collection, old: Sequence[Segment]) -> list[Segment]:
-    """The live rows as a new block, if there are any."""
+    """The live rows as a new segment, if there are any."""
     store.require_writable()
     parts = [segment.rows.take(segment.live_rows()) for segment in old if segment.live_count]
     with disk.clear_errors(store.folder), ExitStack() as undo:
         with copying(old):
             if not parts:
                 return []
-            disk.require_room(store.folder, 2 * sum(map(len, parts)) * collection.format.row_bytes)
-            settings = collection.format, gallery.pattern_bits, gallery.tree
-            block = blocks.write(store.folder, store.next_number(), parts, *settings)
-            undo.callback((store.folder / block.file_name).unlink)
+            copy = _write(store, gallery, collection, parts)
+            undo.callback((store.folder / copy.file_name).unlink)
         disk.failpoint("compaction.before_swap")
         undo.pop_all()
-    return [block]
+    return [copy]
+
+
+def _swap(draft: Draft, store: Store, name: str, old: Sequence[Segment], new: list[Segment]) -> None:
+    """Put the copy in place of the old segments, with the deletions that were made while it was written."""
+    for copy in new:
+        draft.new_files[copy.file_name] = copy.mapping
+        (store.folder / copy.file_name).stat()  # A failed commit removes the file, and may be tried again.
+    gallery = draft.state.galleries.get(name)
+    now = {segment.number: (index, segment) for index, segment in gallery.segments()} if gallery else {}
+    if not gallery or any(segment.number not in now for segment in old):
+        draft.owe_erasure()  # Dropped meanwhile. The copy is discarded, since nothing names it.
+        return
+    died = []
+    for segment in old:
+        index, later = now[segment.number]
+        if later.dead_count != segment.dead_count:
+            rows = segment.live_rows()
+            died.append(segment.rows.enrolments[rows[~later.is_live(rows)]])
+    if died:
+        new = [new[0].killing(np.flatnonzero(np.isin(new[0].rows.enrolments, np.concatenate(died))))]
+    draft.put(gallery.with_collection(index, gallery.collections[index].with_segments(old, new)))
 
 
 def rewrite(
     store: Store, writer: Writer, gallery: Gallery, collection: Collection, old: Sequence[Segment]
 ) -> None:
-    """Replace segments that take no more rows by one block of those that are live."""
+    """Replace segments that take no more rows by one of their live rows. The caller holds their snapshot."""
     try:
         new = _copy(store, gallery, collection, old)
     except DamageError as error:
         writer.between_commits(partial(store.mark_damaged, gallery, str(error)))
         raise DamageError(f"gallery {gallery.name!r} is damaged: {error}") from None
-
-    def swap(draft: Draft) -> None:
-        draft.new_files += [block.file_name for block in new]
-        for block in new:  # A failed commit removes the file, and may then be tried again.
-            (store.folder / block.file_name).stat()
-        current = draft.state.galleries.get(gallery.name)
-        now = {segment.number: (place, segment) for place, segment in current.segments()} if current else {}
-        if not current or any(segment.number not in now for segment in old):
-            draft.owe_erasure()  # Dropped meanwhile. The new block is discarded, since nothing names it.
-            return
-        died = []
-        for segment in old:
-            if (later := now[segment.number][1]).dead_count != segment.dead_count:
-                rows = segment.live_rows()
-                died.append(segment.rows.enrolments[rows[~later.is_live(rows)]])
-        settled = new
-        if died:
-            settled = [new[0].killing(np.flatnonzero(np.isin(new[0].rows.enrolments, np.concatenate(died))))]
-        place = now[old[0].number][0]
-        draft.put(current.with_collection(place, current.collections[place].with_segments(old, settled)))
-
-    writer.write(swap)
+    writer.write(partial(_swap, store=store, name=gallery.name, old=old, new=new))

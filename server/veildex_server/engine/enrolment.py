@@ -1,136 +1,188 @@
-"""Enrol, replace and renew. One subject or ten million, it is the same few operations on columns."""
+"""Enrol, replace and renew. One subject or ten million, it is the same few operations on columns.
 
+Subjects are known here by their code in the ranked column of the new rows, which is called their owner.
+"""
+
+from collections.abc import Mapping
 from dataclasses import replace
-from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from veildex import limits
-from veildex.errors import FormatMismatchError, InvalidInputError, LimitError, SubjectNotFoundError
+from veildex import names
+from veildex.errors import FormatMismatchError, InvalidInputError
 from veildex.templates import TemplateFormat
+from veildex_server.engine import first_people
 from veildex_server.engine.galleries import require_renewal
 from veildex_server.engine.staging import UNSET
+from veildex_server.engine.subjects import enrolments_of, known_among, require_all_known, require_room
+from veildex_server.engine.values import Effect, EnrolOptions, Mode
 from veildex_server.kernels.jit import Ints
 from veildex_server.kernels.rows import first_copies
+from veildex_server.storage import details
 from veildex_server.storage.draft import Draft
-from veildex_server.storage.rows import DETAILS, Rows
-from veildex_server.storage.state import Found, Gallery
+from veildex_server.storage.rows import Rows
+from veildex_server.storage.state import Gallery, Selection, State
 from veildex_server.storage.texts import Texts
 
 _SPECIAL = Texts.of(["", UNSET])  # These sort before every other detail,
 _BLANK, _UNSET = 0, 1  # so these are their codes.
 
-
-class Mode(IntEnum):
-    ADD = 0
-    REPLACE = 1
-    RENEW = 2
+Mask = NDArray[np.bool_]
 
 
-def require_format(gallery: Gallery, format_id: str | None, mode: Mode) -> TemplateFormat:
-    """The format that new templates must have."""
-    format = (require_renewal(gallery) if mode == Mode.RENEW else gallery.collections)[-1].format
-    if format_id not in (None, format.id):
-        renewal = "the new format of " if gallery.in_renewal else "the format of "
-        raise FormatMismatchError(f"the templates do not have {renewal}gallery {gallery.name!r}")
-    return format
+def live_formats(gallery: Gallery, mode: Mode) -> list[TemplateFormat]:
+    """New templates must have the last."""
+    collections = require_renewal(gallery) if mode == Mode.RENEW else gallery.collections
+    return [collection.format for collection in collections]
 
 
-def require_all_known(gallery: Gallery, subjects: Texts, known: NDArray[np.bool_]) -> None:
-    if not known.all():
-        first = subjects[int(np.flatnonzero(~known[subjects.codes])[0])]
-        more = f", nor {(~known).sum() - 1:,} more of those named" if (~known).sum() > 1 else ""
-        raise SubjectNotFoundError(
-            f"gallery {gallery.name!r} has no subject {first!r}{more}; nothing was changed"
-        )
+def current(state: State, name: str, format: TemplateFormat, mode: Mode) -> Gallery:
+    """The gallery, if it still takes templates of this format."""
+    gallery = state.gallery(name)
+    if live_formats(gallery, mode)[-1].id != format.id:
+        raise FormatMismatchError(f"the formats of gallery {name!r} changed during the call")
+    return gallery
 
 
-def known_among(subjects: Texts, found: list[Found]) -> NDArray[np.bool_]:
-    known = np.zeros(subjects.entries, bool)
-    for each in found:
-        known[each.owners] = True
-    return known
+class _Settled(NamedTuple):
+    """One detail, with a row for each owner."""
+
+    before: Texts
+    after: Texts
+
+    @property
+    def changed(self) -> Mask:
+        changed: Mask = self.before.codes != self.after.codes
+        return changed
 
 
-def _settle(name: str, rows: Rows, found: list[Found], changed: NDArray[np.bool_]) -> Texts:
-    """One detail of each subject: as given in any of their rows, or else as stored. Marks who has changed."""
-    given, owners = getattr(rows, name), rows.subjects.codes
-    stored = [getattr(each.segment.rows, name).take(each.at).pruned() for each in found]
-    if given.entries == 1 and given.entry(0) == UNSET and all(len(column.data) == 1 for column in stored):
-        return Texts.blank(len(changed))
-    table = Texts.concatenate([_SPECIAL, given, *stored]).canonical()
-    asked, held = np.split(table.codes[len(_SPECIAL) :], [len(rows)])
-    before = np.full(len(changed), _BLANK, np.uint32)
-    if found:
-        before[np.concatenate([each.owners for each in found])] = held
-    after, is_set = before.copy(), asked != _UNSET
-    after[owners[is_set]] = asked[is_set]
-    if (clashes := is_set & (after[owners] != asked)).any():
+def _settle(name: str, rows: Rows, stored: list[Selection]) -> _Settled | None:
+    """One detail of each subject: as given in any of their rows, or else as stored. None if all are blank."""
+    given: Texts = getattr(rows, name)
+    owners = rows.subjects.codes
+    held = [getattr(each.segment.rows, name).take(each.positions).pruned() for each in stored]
+    if given.entries == 1 and given.entry(0) == UNSET and all(column.is_blank for column in held):
+        return None
+    table = Texts.concatenate([_SPECIAL, given, *held]).canonical()
+    given_codes, held_codes = np.split(table.codes[len(_SPECIAL) :], [len(rows)])
+    before = np.full(rows.subjects.entries, _BLANK, np.uint32)
+    if stored:
+        before[np.concatenate([each.owners for each in stored])] = held_codes
+    after, is_set = before.copy(), given_codes != _UNSET
+    after[owners[is_set]] = given_codes[is_set]
+    if (clashes := is_set & (after[owners] != given_codes)).any():
         row = int(np.flatnonzero(clashes)[0])
         raise InvalidInputError(
             f"subject {rows.subjects[row]!r} has one value of {name} in row {row} and another later; "
             f"{name} belong to the subject, so give them one"
         )
-    changed |= after != before
-    return table.recoded(after)
+    return _Settled(table.recoded(before), table.recoded(after))
 
 
-def _first_copies(rows: Rows, held: list[Found]) -> Ints:
-    """For each new row, the first with its subject and bits, counting the held rows and then the new."""
+def _with_earlier_groups(groups: _Settled) -> _Settled:
+    """Each subject stays in the groups that they were in."""
+    pairs = groups.before.codes.astype(np.int64) << 32 | groups.after.codes
+    distinct, pair_of_owner = np.unique(pairs, return_inverse=True)
+    unions = []
+    for pair in distinct.tolist():
+        earlier, given = (details.decode_groups(groups.after.entry(code)) for code in divmod(pair, 1 << 32))
+        unions.append(details.encode_groups(names.groups([*{*earlier, *given}])))
+    table = Texts.concatenate([groups.before, Texts.of(unions).recoded(pair_of_owner)]).canonical()
+    return _Settled(*map(table.recoded, np.split(table.codes, 2)))
+
+
+def _with_details(rows: Rows, owners: NDArray[Any], settled: Mapping[str, _Settled]) -> Rows:
+    columns = dict.fromkeys(details.DETAIL_COLUMNS, Texts.blank(len(rows)))
+    return rows.with_columns(columns | {name: each.after.take(owners) for name, each in settled.items()})
+
+
+class _Numbered(NamedTuple):
+    ids: Ints  # for each row that was given
+    fresh: Rows  # those that their subject did not have, with their ids
+
+
+def _number(draft: Draft, rows: Rows, held: list[Selection]) -> _Numbered:
+    """Give ids. Bits that the subject has already, in `held` or in an earlier row, keep the id they have."""
     if not held and rows.subjects.entries == len(rows):
-        return np.arange(len(rows))
-    stored = np.concatenate([rows.source[:0], *(each.segment.rows.words(each.at) for each in held)])
+        ids = draft.new_enrolments(len(rows))
+        return _Numbered(ids, replace(rows, enrolments=ids))
+    held_words = np.concatenate([rows.source[:0], *(each.words for each in held)])
     owners = np.concatenate([*(each.owners for each in held), rows.subjects.codes]).astype(np.uint32)
-    return first_copies(stored, rows.words(), owners)[len(stored) :]
+    # These count the held rows first, and then the given ones.
+    first_copy = first_copies(held_words, rows.words(), owners)[len(held_words) :]
+    ids = np.concatenate((enrolments_of(held), rows.enrolments))
+    fresh = np.flatnonzero(first_copy == np.arange(len(held_words), len(ids)))
+    ids[len(held_words) + fresh] = draft.new_enrolments(len(fresh))
+    numbered = replace(rows, enrolments=ids[first_copy])
+    return _Numbered(numbered.enrolments, numbered if len(fresh) == len(rows) else numbered.take(fresh))
 
 
-def enrol(draft: Draft, name: str, format_id: str, rows: Rows, mode: Mode) -> Ints:
-    """Returns each row's enrolment id. `rows` are as `Staging` gives them."""
-    gallery, subjects = draft.state.gallery(name), rows.subjects
-    require_format(gallery, format_id, mode)
-    newest, found = len(gallery.collections) - 1, gallery.find(subjects)
-    known = known_among(subjects, found)
-    if mode == Mode.RENEW:
+def _staying(stored: Selection, is_newest: bool, mode: Mode, given_ids: Ints) -> Mask:
+    """Which of a subject's stored rows outlast the enrolment."""
+    if mode == Mode.REPLACE and is_newest:
+        return np.isin(stored.enrolments, given_ids)
+    return np.full(len(stored.positions), mode == Mode.ADD or (mode == Mode.RENEW and is_newest))
+
+
+def _effect(
+    rows: Rows, ids: Ints, stored: list[Selection], going: list[Selection], settled: Mapping[str, _Settled]
+) -> Effect:
+    def earlier_enrolments(detail: str) -> Ints | None:
+        if detail not in settled:
+            return None
+        changed = settled[detail].changed
+        return enrolments_of([each.where(changed[each.owners]) for each in stored])
+
+    effect = Effect(ids, about=ids)
+    if stored:
+        effect.suspended, effect.regrouped = earlier_enrolments("suspended"), earlier_enrolments("groups")
+    if going:
+        successor = np.empty(rows.subjects.entries, np.int64)
+        successor[rows.subjects.codes] = ids
+        effect.succeeded = enrolments_of(going)
+        effect.successors = successor[np.concatenate([each.owners for each in going])]
+    return effect
+
+
+def enrol(draft: Draft, name: str, format: TemplateFormat, rows: Rows, options: EnrolOptions) -> Effect:
+    """The answer is each row's enrolment id. `rows` are as `StagedRows` gives them."""
+    gallery, subjects = current(draft.state, name, format, options.mode), rows.subjects
+    newest, stored = len(gallery.collections) - 1, gallery.find(subjects)
+    known = known_among(subjects, stored)
+    if options.mode == Mode.RENEW:
         require_all_known(gallery, subjects, known)
-    changed = np.zeros(subjects.entries, bool)
-    details = {detail: _settle(detail, rows, found, changed) for detail in DETAILS}
+    if not options.force:
+        first_people.check(gallery, rows)
 
-    def with_details(some: Rows, owners: NDArray[Any]) -> Rows:
-        return replace(some, **{detail: column.take(owners) for detail, column in details.items()})  # type: ignore[arg-type]
+    settled = {column: found for column in details.DETAIL_COLUMNS if (found := _settle(column, rows, stored))}
+    if options.keep_groups and stored and "groups" in settled:
+        settled["groups"] = _with_earlier_groups(settled["groups"])
+    has_new_details = np.zeros(subjects.entries, bool)
+    for detail in settled.values():
+        has_new_details |= detail.changed
 
-    held = [each for each in found if each.collection == newest]
-    firsts = _first_copies(rows, held)
-    ids = np.concatenate([*(each.segment.rows.enrolments[each.at] for each in held), rows.enrolments])
-    held_count = len(ids) - len(rows)
-    fresh = np.flatnonzero(firsts == np.arange(held_count, len(ids)))
-    ids[held_count + fresh] = draft.new_enrolments(len(fresh))
-    added = replace(rows, enrolments=ids[held_count:])
-    added = added if len(fresh) == len(rows) else added.take(fresh)
-    kill, add = [], [(newest, with_details(added, added.subjects.codes))]
+    ids, fresh = _number(draft, rows, [each for each in stored if each.collection == newest])
+    add = [(newest, _with_details(fresh, fresh.subjects.codes, settled))]
+    kill, going = [], []
+    templates_by_owner = np.bincount(fresh.subjects.codes, minlength=subjects.entries)
+    for each in stored:
+        stays = _staying(each, each.collection == newest, options.mode, ids)
+        np.add.at(templates_by_owner, each.owners[stays], 1)
+        is_rewritten = stays & has_new_details[each.owners]
+        kill.append(each.where(is_rewritten | ~stays))
+        if not stays.all():
+            going.append(each.where(~stays))
+        if is_rewritten.any():
+            rewritten = each.where(is_rewritten)
+            add.append((each.collection, _with_details(rewritten.rows, rewritten.owners, settled)))
+    fullest = int(templates_by_owner.argmax())
+    require_room(subjects.entry(fullest), int(templates_by_owner[fullest]))
+    draft.mutate(gallery, kill=kill, add=add, subjects=subjects.entries - int(np.count_nonzero(known)))
 
-    given_again = np.zeros(len(ids), bool)
-    given_again[firsts] = True
-    counts, at = np.bincount(added.subjects.codes, minlength=subjects.entries), 0
-    for each in found:
-        stays = np.full(len(each.at), mode == Mode.ADD or (mode == Mode.RENEW and each.collection == newest))
-        if each.collection == newest:
-            stays |= given_again[at : at + len(stays)]
-            at += len(stays)
-        np.add.at(counts, each.owners[stays], 1)
-        moves = stays & changed[each.owners]
-        kill.append(each.where(moves | ~stays))
-        if moves.any():
-            add.append((each.collection, with_details(each.where(moves).rows, each.owners[moves])))
-    require_room(subjects.entry(int(counts.argmax())), int(counts.max()))
-    draft.mutate(gallery, kill=kill, add=add, subjects=int((~known).sum()))
-    return ids[firsts]
-
-
-def require_room(subject: str, templates: int) -> None:
-    if templates > limits.SUBJECT_TEMPLATES_MAX:
-        raise LimitError(
-            f"a subject has at most {limits.SUBJECT_TEMPLATES_MAX:,} templates, "
-            f"and {subject!r} would have {templates:,}; nothing was changed"
-        )
+    effect = _effect(rows, ids, stored, going, settled)
+    effect.renewing = options.mode == Mode.RENEW
+    if options.mode == Mode.REPLACE and format.per_subject:  # That is how a subject's secret is revoked.
+        effect.deleted = effect.succeeded
+    return effect

@@ -1,21 +1,24 @@
 """The background thread, and the same jobs on demand: compaction, erasure and checking.
 
+The thread also archives the receipts of request ids.
+
 They take turns under one lock, so that no block is in the making while the folder is swept.
 """
 
-import gc
 import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from veildex.errors import DamageError, DeadlineError, StorageError, VeildexError
 from veildex_server.engine import compaction
+from veildex_server.engine.values import CallerCheck
 from veildex_server.engine.writer import Writer
 from veildex_server.storage import check, disk, keys, manifest
-from veildex_server.storage.state import State
+from veildex_server.storage.draft import Draft
+from veildex_server.storage.state import Gallery
 from veildex_server.storage.store import Store
 
 _log = logging.getLogger(__name__)
@@ -32,7 +35,7 @@ class Maintenance:
         self, store: Store, writer: Writer, erasure_deadline_s: float, scrub_interval_s: float
     ) -> None:
         self.on_job: Callable[[str, float, bool], None] = lambda job, seconds, succeeded: None
-        self._wake = writer.new_file
+        self._wake = writer.upkeep_due
         self._store, self._writer = store, writer
         self._erasure_deadline_s, self._scrub_interval_s = erasure_deadline_s, scrub_interval_s
         self._turn = threading.RLock()
@@ -57,15 +60,14 @@ class Maintenance:
 
     def _run(self) -> None:
         # A job that fails waits its own time, and holds up no other.
-        not_before = dict.fromkeys(
-            (self._erase_if_due, self._scrub_if_due, self._close_idle_tails, self._compact_once), 0.0
-        )
+        timed_jobs = self._erase_if_due, self._scrub_if_due, self._close_idle_tails
+        not_before = dict.fromkeys((*timed_jobs, self._archive_receipts, self._compact_once), 0.0)
         while not self._stopping.is_set():
             self._wake.clear()
             busy = False
             for job in not_before:
                 try:
-                    busy = bool(time.monotonic() >= not_before[job] and job())
+                    busy |= bool(time.monotonic() >= not_before[job] and job())
                 except Exception as error:
                     not_before[job] = time.monotonic() + _RETRY_S
                     # Only our own storage errors are known to name no subject.
@@ -84,7 +86,7 @@ class Maintenance:
         if time.monotonic() - self._scrubbed > self._scrub_interval_s:
             self._scrubbed = time.monotonic()
             self.check(invariants=False)
-            self.erase()  # which also drops expired request ids
+            self.erase()  # which also drops the catalog's expired receipts
 
     def _timed(self, job: str, action: Callable[[], None]) -> None:
         began, succeeded = time.monotonic(), False
@@ -95,25 +97,35 @@ class Maintenance:
             self.on_job(job, time.monotonic() - began, succeeded)
 
     def _tail_sizes(self) -> dict[int, int]:
-        galleries = self._store.state.galleries.values()
-        return {
-            s.number: s.size_bytes for gallery in galleries for _, s in gallery.segments() if s.appendable
-        }
+        """Of the tails that take rows, by their numbers."""
+        segments = (
+            each for gallery in self._store.state.galleries.values() for _, each in gallery.segments()
+        )
+        return {segment.number: segment.size_bytes for segment in segments if segment.appendable}
 
     def _close_idle_tails(self) -> None:
-        if time.monotonic() - self._sampled > _IDLE_TAIL_S:
-            before, self._sampled_sizes, self._sampled = (
-                self._sampled_sizes,
-                self._tail_sizes(),
-                time.monotonic(),
-            )
-            sizes = self._sampled_sizes.items()
-            if idle := {n for n, size in sizes if size == before.get(n) and size >= _IDLE_TAIL_BYTES_MIN}:
-                self._writer.write(partial(compaction.close_tails, numbers=idle))
+        if time.monotonic() - self._sampled < _IDLE_TAIL_S:
+            return
+        before, now = self._sampled_sizes, self._tail_sizes()
+        self._sampled_sizes, self._sampled = now, time.monotonic()
+        idle = {number for number, size in now.items() if _IDLE_TAIL_BYTES_MIN <= size == before.get(number)}
+        if idle:
+            self._writer.write(partial(compaction.close_tails, numbers=idle))
+
+    def _archive_receipts(self) -> bool:
+        def forget(draft: Draft) -> None:
+            draft.archived_receipts = archived
+
+        if not self._store.receipts.archiving_is_due:
+            return False
+        with disk.clear_errors(self._store.folder):
+            archived = self._store.receipts.archive()
+        self._writer.write(forget)
+        return True
 
     def _compact_once(self) -> bool:
-        with self._turn:
-            for gallery in self._store.state.galleries.values():
+        with self._turn, self._store.snapshot() as state:
+            for gallery in state.galleries.values():
                 for collection in gallery.collections:
                     for old in compaction.due(gallery, collection):
                         job = partial(compaction.rewrite, self._store, self._writer, gallery, collection, old)
@@ -121,7 +133,7 @@ class Maintenance:
                         return True
         return False
 
-    def compact(self, check_caller: Callable[[], None]) -> None:
+    def compact(self, check_caller: CallerCheck) -> None:
         """Seal the tails, and do all the compaction that is then due."""
         self._writer.write(partial(compaction.close_tails, numbers=set(self._tail_sizes())))
         while self._compact_once():
@@ -131,72 +143,81 @@ class Maintenance:
         with self._turn:
             self._timed("erasure", self._rewrite_dead)
 
-    def _with_dead(self) -> list[tuple[int, str, int]]:
-        """Live rows, gallery and number: those that need least room to rewrite come first."""
-        galleries = self._store.state.galleries.values()
-        return sorted(
-            (s.live_count, g.name, s.number) for g in galleries for _, s in g.segments() if s.dead_count
-        )
+    def _to_erase(self) -> list[tuple[str, int]]:
+        """The gallery and number of each segment. Those that need least room to rewrite come first."""
+        found = [
+            (segment.live_count, gallery.name, segment.number)
+            for gallery in self._store.state.galleries.values()
+            for _, segment in gallery.segments()
+            if compaction.needs_erasing(gallery, segment)
+        ]
+        return [(name, number) for _, name, number in sorted(found)]
+
+    def _rewrite_segment(self, name: str, number: int) -> None:
+        with self._store.snapshot() as state:  # One for each, so that each old block is let go at once.
+            if gallery := state.galleries.get(name):
+                for index, segment in gallery.segments():
+                    if segment.number == number:
+                        collection = gallery.collections[index]
+                        compaction.rewrite(self._store, self._writer, gallery, collection, [segment])
 
     def _rewrite_dead(self) -> None:
-        store, began, owed = self._store, time.time(), self._with_dead()
-        self._writer.write(partial(compaction.close_tails, numbers={number for *_, number in owed}))
-        for _, name, number in owed:
-            gallery = store.state.galleries.get(name)  # Afresh, so that each old block is let go at once.
-            for place, segment in gallery.segments() if gallery else ():
-                if gallery and segment.number == number:
-                    with suppress(DamageError):  # The other galleries go on, and `finish` names this one.
-                        compaction.rewrite(
-                            store, self._writer, gallery, gallery.collections[place], [segment]
-                        )
+        store, began, owed = self._store, time.time(), self._to_erase()
+        self._writer.write(partial(compaction.close_tails, numbers={number for _, number in owed}))
+        for name, number in owed:
+            with suppress(DamageError):  # The other galleries go on, and `finish` names this one.
+                self._rewrite_segment(name, number)
 
         def finish() -> None:
-            since = store.state.unerased_since
+            owed_since = store.state.unerased_since
             damaged = [name for name, gallery in store.state.galleries.items() if gallery.damage]
-            store.rewrite_catalog(since if damaged else began if self._with_dead() else None)
-            if damaged and since is not None:
+            if not damaged:
+                store.rewrite_catalog(began if self._to_erase() else None)  # Some may have died meanwhile.
+                return
+            store.rewrite_catalog(owed_since)
+            if owed_since is not None:
                 raise DamageError(f"erasure cannot finish while gallery {damaged[0]!r} is damaged; drop it")
 
         self._writer.between_commits(finish)
 
     def purge(self) -> None:
-        """Erase now, and wait until no search or backup still maps an erased file."""
+        """Erase now, and wait until no search or backup still reads an erased file."""
         self.erase()
-        began, waiting = time.monotonic(), self._writer.between_commits(self._store.retired_maps.copy)
-        while waiting:
-            if time.monotonic() - began > _READERS_WAIT_S:
-                raise DeadlineError(
-                    "the files are removed, but a backup or export still reads them; purge again later"
-                )
-            if time.monotonic() - began > 0.02:
-                gc.collect()
-                time.sleep(0.1)
-            time.sleep(0.001)
+        if not self._store.leases.wait_for_readers(_READERS_WAIT_S):
+            raise DeadlineError(
+                "the files are removed, but a backup or export still reads them; purge again later"
+            )
+
+    def _check_gallery(self, gallery: Gallery, records: manifest.Stored, invariants: bool) -> list[str]:
+        store = self._store
+        if gallery.damage:
+            return [gallery.damage]
+        loaded = manifest.load_gallery(store.folder, keys.gallery(gallery.name), records)
+        if loaded.damage:
+            self._writer.between_commits(partial(store.mark_damaged, gallery, loaded.damage))
+            current = store.state.galleries.get(gallery.name)  # Its files may have gone with a drop.
+            return [current.damage] if current and current.damage else []
+        with ExitStack() as maps:
+            for _, segment in loaded.segments():
+                if segment.mapping:
+                    maps.callback(segment.mapping.release)
+            return list(check.problems(loaded, store.state.next_enrolment)) if invariants else []
 
     def check(self, *, invariants: bool = True) -> list[str]:
         """Read everything from the disk again. A gallery that fails a checksum is refused from then on."""
         store = self._store
         with self._turn, disk.clear_errors(store.folder):
             try:
-                problems, state, stored = self._writer.between_commits(
+                problems, state, records = self._writer.between_commits(
                     lambda: (store.check_catalog(), store.state, store.manifest())
                 )
             except DamageError as error:
-                problems, state, stored = [str(error)], State(), {}
-            for name, gallery in state.galleries.items():
-                loaded = (
-                    gallery
-                    if gallery.damage
-                    else manifest.load_gallery(store.folder, keys.gallery(name), stored)
-                )
-                if loaded.damage:
-                    self._writer.between_commits(partial(store.mark_damaged, gallery, loaded.damage))
-                    found = [
-                        each.damage for each in [store.state.galleries.get(name)] if each and each.damage
-                    ]
-                else:
-                    found = list(check.problems(loaded, state.next_enrolment)) if invariants else []
-                problems += [f"gallery {name!r}: {problem}" for problem in found]
+                problems = [str(error)]
+            else:
+                for name, gallery in state.galleries.items():
+                    found = self._check_gallery(gallery, records, invariants)
+                    problems += [f"gallery {name!r}: {problem}" for problem in found]
+        problems += store.receipts.problems()
         for problem in problems:
             _log.error("%s", problem)
         return problems

@@ -1,86 +1,297 @@
-"""Gather the parts of a streamed enrolment into one set of rows, before the writer sees any of it."""
+"""Gather the parts of an enrolment, a deletion or a calibration, and check them, before the writer sees any.
+
+Taking in a small part costs no NumPy call, so that many small enrolments can be joined and then turned
+into arrays once.
+"""
 
 import ctypes
 import mmap
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import xxhash
 
-from veildex import limits
-from veildex.errors import LimitError
-from veildex_server.kernels.jit import Words
-from veildex_server.storage import disk
-from veildex_server.storage.rows import COLUMNS, Rows
-from veildex_server.storage.texts import Texts
+from veildex import limits, names
+from veildex.errors import FormatMismatchError, InvalidInputError, LimitError, TemplateSizeError
+from veildex.templates import TemplateFormat
+from veildex_server.engine import probes
+from veildex_server.engine.values import Batch, CalibrationOptions, EnrolOptions, Mode, Packed, Request
+from veildex_server.kernels.jit import Codes, Words
+from veildex_server.storage import details, disk
+from veildex_server.storage.rows import Rows
+from veildex_server.storage.texts import Texts, zero_codes
 
 UNSET = "\x01"  # in a column of details: the subject keeps what they have
+_UNSET_COLUMN = Texts.of([UNSET])
 _MEMORY_BYTES_MAX = 1 << 24
+_SMALL_BYTES_MAX = 1 << 14
 # glibc keeps the hundreds of megabytes that a bulk load has freed, unless asked.
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", int)
 
 
-class Staging:
-    """Large enrolments wait in a file that has no name, so not even a crash leaves it behind."""
+def _joined_ids(ids: Sequence[str], first_row: int) -> bytes:
+    """`names.subject` for many at once, with a NUL after each."""
+    data = names.normal("\0".join([*ids, ""])).encode()
+    if len(ids) == 1:
+        is_sound = 1 < len(data) <= limits.SUBJECT_BYTES_MAX + 1 and data.count(0) == 1
+    else:
+        sizes = np.diff(np.flatnonzero(np.frombuffer(data, np.uint8) == 0), prepend=-1) - 1
+        is_sound = len(sizes) == len(ids) and bool(np.all((sizes > 0) & (sizes <= limits.SUBJECT_BYTES_MAX)))
+    if not is_sound:
+        for row, id in enumerate(ids, first_row):
+            names.subject(id, row)
+    return data
 
-    def __init__(self, folder: Path) -> None:
+
+def _require_few_enough(rows: int) -> None:
+    if rows > limits.STAGED_ROWS_MAX:
+        raise LimitError(f"one call takes at most {limits.STAGED_ROWS_MAX:,} rows; split it")
+
+
+class StagedSubjects:
+    """The subjects of a deletion."""
+
+    def __init__(self, gallery: str) -> None:
+        self.gallery = gallery
         self.count = 0
+        self._ids = bytearray()
+
+    def add(self, ids: Sequence[str]) -> None:
+        self._ids += _joined_ids(ids, self.count)
+        self.count += len(ids)
+        _require_few_enough(self.count)
+
+    def ranked(self) -> Texts:
+        return Texts.from_bytes(self._ids).canonical()
+
+
+class _Spool:
+    """Templates in whole words. Many wait in a file that has no name, so that no crash leaves it behind."""
+
+    def __init__(self, folder: Path, format: TemplateFormat) -> None:
+        self.format = format
+        self.size_bytes = 0
+        self.pieces: list[bytes] = []
         self._folder = folder
         self._file: IO[bytes] | None = None
-        self._words: list[Words] = []
-        self._texts: list[Sequence[Texts]] = []
-        self._digests = [xxhash.xxh3_64() for _ in range(1 + len(COLUMNS))]
-        self._text_bytes = self._word_bytes = self._width = 0
+
+    def add(self, bits: bytes) -> None:
+        self.pieces.append(probes.words_of(bits, self.format).tobytes() if self.format.bits % 64 else bits)
+        self.size_bytes += len(self.pieces[-1])
+
+    def spill(self) -> None:
+        if self.size_bytes <= _MEMORY_BYTES_MAX:
+            return
+        with disk.clear_errors(self._folder):
+            self._file = self._file or tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
+            disk.failpoint("staging.before_write")
+            for piece in self.pieces:
+                rest = memoryview(piece)
+                while rest:
+                    rest = rest[self._file.write(rest) :]
+        self.pieces.clear()
+
+    def words(self) -> Words:
+        data: mmap.mmap | bytes = b"".join(self.pieces)
+        if self._file:
+            with disk.clear_errors(self._folder):
+                data = mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ)
+        return np.frombuffer(data, np.uint64).reshape(-1, -(-self.format.bits // 64))
 
     def close(self) -> None:
         if self._file:
             self._file.close()
             _trim_heap(0)
 
-    def add(self, words: Words, texts: Sequence[Texts]) -> None:
-        """`texts` has the columns of `storage.rows.COLUMNS`."""
-        if not len(words):
-            return
-        self.count, self._width = self.count + len(words), words.shape[1]
-        self._text_bytes += sum(len(column.data) for column in texts)
-        if self.count > limits.STAGED_ROWS_MAX or self._text_bytes > limits.STAGED_TEXT_BYTES_MAX:
-            raise LimitError(
-                f"one enrolment takes at most {limits.STAGED_ROWS_MAX:,} templates and "
-                f"{limits.STAGED_TEXT_BYTES_MAX >> 30} GiB of ids and attributes; split it"
+
+class _PartDetails(NamedTuple):
+    """Of the rows of one part."""
+
+    rows: int
+    table: list[dict[str, str]]  # each has the texts of the columns that it sets
+    indexes: Codes | None  # into the table, if that has several entries
+
+    def codes(self) -> Codes:
+        return zero_codes(self.rows) if self.indexes is None else self.indexes
+
+
+def _details_of(batch: Batch) -> _PartDetails:
+    indexes, table = batch.detail_indexes, batch.details
+    if indexes and (len(indexes) != len(batch.subjects) or max(indexes) >= len(table)):
+        raise InvalidInputError("detail_indexes must have a place in details for each row")
+    if len(table) > 1 and not indexes:
+        raise InvalidInputError("several details need detail_indexes, to say which row has which")
+    # Only `resume` lifts a suspension, and not an export that is enrolled again.
+    texts = [details.encode(each._replace(suspended=each.suspended or None)) for each in table]
+    return _PartDetails(len(batch.subjects), texts, np.array(indexes, np.uint32) if len(table) > 1 else None)
+
+
+def _hash(text: str | None) -> int:
+    return 0 if text is None else xxhash.xxh3_64_intdigest(text.encode()) >> 1
+
+
+def _column(parts: Sequence[_PartDetails], name: str) -> Texts:
+    if not any(name in texts for part in parts for texts in part.table):
+        return _UNSET_COLUMN.recoded(zero_codes(sum(part.rows for part in parts)))
+    entries: list[str] = []
+    codes: list[Codes] = []
+    for part in parts:
+        codes.append(part.codes() + np.uint32(len(entries)))
+        entries += [texts.get(name, UNSET) for texts in part.table] or [UNSET]
+    return Texts.of(entries).recoded(np.concatenate(codes))
+
+
+class StagedRows:
+    """The rows of an enrolment. It holds no snapshot, so a slow client holds up no erasure."""
+
+    def __init__(self, folder: Path, gallery: str, formats: Sequence[TemplateFormat], options: EnrolOptions):
+        """`formats` are the gallery's live ones, of which the rows must have the last."""
+        self.gallery, self.options, self.format = gallery, options, formats[-1]
+        self.count = 0
+        self.subject_ids: list[bytes] = []  # of each part, with a NUL after each id
+        self._folder, self._formats = folder, formats
+        self._templates = _Spool(folder, formats[-1])
+        self._old_templates = _Spool(folder, formats[0])
+        self._details: list[_PartDetails] = []
+        self._text_bytes = 0
+        self._templates_digest = xxhash.xxh3_64()
+
+    def close(self) -> None:
+        self._templates.close()
+        self._old_templates.close()
+
+    def add(self, batch: Batch) -> None:
+        bits, count = batch.templates.bits, len(batch.subjects)
+        if batch.templates.format_id != self.format.id:
+            which = "the new format" if len(self._formats) > 1 else "the format"
+            raise FormatMismatchError(f"the templates do not have {which} of gallery {self.gallery!r}")
+        if (templates := probes.count_in(bits, self.format)) != count:
+            raise TemplateSizeError(
+                f"received {count:,} subjects, but {templates:,} templates of {self.format.bits} bits"
             )
-        self._digests[0].update(words.data)
-        for digest, column in zip(self._digests[1:], texts, strict=True):
-            if column.entries > 1 or column.entry(0) != UNSET:
-                digest.update(column.data.data)
-                digest.update(np.ascontiguousarray(column.codes).data if column is not texts[0] else b"")
-        self._texts.append(texts)
-        self._words.append(words)
-        self._word_bytes += words.nbytes
-        if self._word_bytes > _MEMORY_BYTES_MAX:
-            with disk.clear_errors(self._folder):
-                self._file = self._file or tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
-                disk.failpoint("staging.before_write")
-                for held in self._words:
-                    rest = held.data.cast("B")
-                    while rest:
-                        rest = rest[self._file.write(rest) :]
-            self._words.clear()
+        if not count:
+            return
+        self.subject_ids.append(_joined_ids(batch.subjects, self.count))
+        self._details.append(_details_of(batch))
+        self._count_in(count)
+        self._templates.add(bits)
+        self._templates_digest.update(self._templates.pieces[-1])
+        self._templates.spill()
+        if len(self._formats) > 1 and self.options.mode != Mode.ADD:
+            self._add_old_templates(batch)
+
+    def _count_in(self, rows: int) -> None:
+        self.count += rows
+        _require_few_enough(self.count)
+        self._text_bytes += len(self.subject_ids[-1])
+        for texts in self._details[-1].table:
+            self._text_bytes += sum(len(text.encode()) for text in texts.values())
+        if self._text_bytes > limits.STAGED_TEXT_BYTES_MAX:
+            raise LimitError(
+                f"one enrolment takes at most {limits.STAGED_TEXT_BYTES_MAX >> 30} GiB of ids and "
+                "attributes; split it"
+            )
+
+    def _add_old_templates(self, batch: Batch) -> None:
+        old = self._old_templates
+        for packed in batch.old_templates:
+            if packed.format_id == old.format.id:
+                if probes.count_in(packed.bits, old.format) != len(batch.subjects):
+                    raise InvalidInputError("each format needs as many templates as the other")
+                old.add(packed.bits)
+                old.spill()
 
     def digest(self) -> bytes:
-        """Tells a replay from another enrolment."""
-        return b"".join(digest.digest() for digest in self._digests)
+        """Tells a repeat from another enrolment, however either was cut into parts."""
+        subjects = xxhash.xxh3_64()
+        for ids in self.subject_ids:
+            subjects.update(ids)
+        digests = [self._templates_digest.digest(), subjects.digest()]
+        return b"".join(digests + [self._details_digest(name) for name in details.DETAIL_COLUMNS])
+
+    def _details_digest(self, name: str) -> bytes:
+        """Of each row that sets this detail: its number, and a hash of its value."""
+        digest, first_row = xxhash.xxh3_64(), 0
+        for part in self._details:
+            if any(name in texts for texts in part.table):
+                values = np.array([_hash(texts.get(name)) for texts in part.table], np.int64)[part.codes()]
+                rows = np.flatnonzero(values)
+                digest.update(np.stack((first_row + rows, values[rows]), axis=1).data)
+            first_row += part.rows
+        return digest.digest()
+
+    @classmethod
+    def joined(cls, enrolments: Sequence["StagedRows"]) -> "StagedRows":
+        """The rows of small enrolments that have one gallery, format and set of options."""
+        first = enrolments[0]
+        whole = cls(first._folder, first.gallery, first._formats, first.options)
+        for each in enrolments:
+            whole.count += each.count
+            whole.subject_ids += each.subject_ids
+            whole._details += each._details
+            whole._templates.pieces += each._templates.pieces
+        return whole
+
+    def can_join(self, other: "StagedRows | None") -> bool:
+        return other is not None and (other.gallery, other.format.id, other.options) == (
+            self.gallery,
+            self.format.id,
+            self.options,
+        )
+
+    @property
+    def is_joinable(self) -> bool:
+        """Whether this is a small enrolment that only adds, and so can share an append with others."""
+        is_small = 0 < self._templates.size_bytes <= min(_SMALL_BYTES_MAX, _MEMORY_BYTES_MAX)
+        return is_small and self.options.mode == Mode.ADD and not self.options.dry_run
+
+    def identified(self, request: Request) -> Request:
+        """The request, with these rows as part of its content."""
+        return Request(request.id, request.content + self.digest(), request.check)
 
     def rows(self) -> Rows:
         """With ranked subjects, and as yet no enrolment ids."""
-        if self._file:
-            with disk.clear_errors(self._folder):
-                mapping = mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ)
-            words = np.frombuffer(mapping, np.uint64).reshape(-1, self._width)
-        else:
-            words = np.concatenate(self._words)
-        subjects, *details = (Texts.concatenate(parts) for parts in zip(*self._texts, strict=True))
-        self._texts.clear()
-        return Rows(words, None, np.zeros(self.count, np.int64), subjects.canonical(), *details)
+        subjects = Texts.from_bytes(b"".join(self.subject_ids)).canonical()
+        columns = (_column(self._details, name) for name in details.DETAIL_COLUMNS)
+        return Rows(self._templates.words(), None, np.zeros(self.count, np.int64), subjects, *columns)
+
+    def old_words(self) -> Words | None:
+        """The same captures in the old format of a renewal, if every row came with one."""
+        words = self._old_templates.words()
+        return words if len(words) == self.count else None
+
+
+class StagedStrangers:
+    """The strangers of a calibration, and its mates if it has any."""
+
+    def __init__(
+        self, folder: Path, gallery: str, format: TemplateFormat, options: CalibrationOptions
+    ) -> None:
+        self.gallery, self.format, self.options = gallery, format, options
+        self.count = 0
+        self.mates = StagedRows(folder, gallery, [format], EnrolOptions())
+        self._templates = _Spool(folder, format)
+        self._digest = xxhash.xxh3_64()
+
+    def close(self) -> None:
+        self._templates.close()
+        self.mates.close()
+
+    def add(self, strangers: Packed) -> None:
+        if strangers.format_id != self.format.id:
+            raise FormatMismatchError(f"the probe does not have the format of gallery {self.gallery!r}")
+        self.count += probes.count_in(strangers.bits, self.format)
+        most = limits.KEPT_STRANGERS_MAX if self.options.keep_strangers else limits.CALIBRATION_PROBES_MAX
+        limits.within("the number of strangers", self.count, 0, most)
+        self._templates.add(strangers.bits)
+        self._digest.update(self._templates.pieces[-1])
+        self._templates.spill()
+
+    def digest(self) -> bytes:
+        return self._digest.digest()
+
+    def words(self) -> Words | None:
+        return self._templates.words() if self.count else None

@@ -1,23 +1,51 @@
 """Find, list and change the subjects of a gallery, and their single enrolments."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from itertools import chain
 
 import numpy as np
+from numpy.typing import NDArray
 
-from veildex.errors import EnrolmentNotFoundError, InvalidInputError
-from veildex_server.engine.enrolment import known_among, require_all_known, require_room
+from veildex import limits, names, results
+from veildex.errors import EnrolmentNotFoundError, InvalidInputError, LimitError, SubjectNotFoundError
 from veildex_server.engine.galleries import require_renewal
+from veildex_server.engine.values import NO_IDS, Details, Effect
 from veildex_server.kernels.jit import Ints
 from veildex_server.storage.draft import Draft
-from veildex_server.storage.rows import DETAILS
 from veildex_server.storage.segment import Segment
-from veildex_server.storage.state import Found, Gallery
+from veildex_server.storage.state import Gallery, Selection
 from veildex_server.storage.texts import Texts, zero_codes
 
+_NO_DETAILS = Details((), {}, False)
 
-def rows_of(gallery: Gallery, subject: str) -> list[Found]:
+
+def known_among(subjects: Texts, found: Sequence[Selection]) -> NDArray[np.bool_]:
+    """For each entry of a ranked column, whether `Gallery.find` found it."""
+    known = np.zeros(subjects.entries, bool)
+    for rows in found:
+        known[rows.owners] = True
+    return known
+
+
+def require_all_known(gallery: Gallery, subjects: Texts, known: NDArray[np.bool_]) -> None:
+    if not known.all():
+        first = subjects[int(np.flatnonzero(~known[subjects.codes])[0])]
+        others = int((~known).sum()) - 1
+        more = f", nor {others:,} more of those named" if others else ""
+        raise SubjectNotFoundError(
+            f"gallery {gallery.name!r} has no subject {first!r}{more}; nothing was changed"
+        )
+
+
+def require_room(subject: str, templates: int) -> None:
+    if templates > limits.SUBJECT_TEMPLATES_MAX:
+        raise LimitError(
+            f"a subject has at most {limits.SUBJECT_TEMPLATES_MAX:,} templates, "
+            f"and {subject!r} would have {templates:,}; nothing was changed"
+        )
+
+
+def rows_of(gallery: Gallery, subject: str) -> list[Selection]:
     """A subject's live rows, of which there is at least one."""
     wanted = Texts.of([subject])
     found = gallery.find(wanted)
@@ -26,29 +54,37 @@ def rows_of(gallery: Gallery, subject: str) -> list[Found]:
     return found
 
 
-def details_of(found: Found) -> dict[str, str]:
-    return {name: getattr(found.segment.rows, name)[found.at[0]] for name in DETAILS}
-
-
-def subject_of(found: Found) -> str:
-    return found.segment.rows.subjects[found.at[0]]
-
-
-def row_of(gallery: Gallery, enrolment: int) -> Found:
-    for place, segment in gallery.segments():
+def row_of(gallery: Gallery, enrolment: int) -> Selection:
+    for index, segment in gallery.segments():
         if enrolment <= segment.last_enrolment:
             rows = segment.live_among(np.flatnonzero(segment.rows.enrolments == enrolment))
             if len(rows):
-                return Found(place, segment, rows, zero_codes(1))
+                return Selection(index, segment, rows, zero_codes(1))
     raise EnrolmentNotFoundError(f"gallery {gallery.name!r} has no enrolment {enrolment}")
 
 
-def _count(found: Sequence[Found]) -> int:
-    return sum(len(each.at) for each in found)
+def details_of(found: Sequence[Selection]) -> Details:
+    return found[0].segment.rows.details_of(found[0].positions[0])
+
+
+def subject_of(row: Selection) -> str:
+    return row.segment.rows.subjects[row.positions[0]]
+
+
+def enrolments_of(found: Sequence[Selection]) -> Ints:
+    return np.concatenate([NO_IDS, *(rows.enrolments for rows in found)])
+
+
+def describe(gallery: Gallery, subject: str) -> results.Subject:
+    found = rows_of(gallery, subject)
+    groups, attributes, suspended = details_of(found)
+    enrolments = sorted(enrolments_of(found).tolist())
+    return results.Subject(subject, enrolments, list(groups or ()), attributes or {}, bool(suspended))
 
 
 def _page_of(segment: Segment, after: Texts, limit: int, groups: Sequence[str] | None) -> dict[str, None]:
-    start, step, page = int(segment.locate(after)[1][0]), limit, dict[str, None]()
+    page: dict[str, None] = {}
+    start, step = int(segment.locate(after)[1][0]), limit
     while len(page) < limit and start < len(segment.rows):
         rows = segment.live_among(segment.by_subject[start : start + step])
         rows = rows if groups is None else rows[segment.in_groups(groups, rows)]
@@ -62,64 +98,96 @@ def _page_of(segment: Segment, after: Texts, limit: int, groups: Sequence[str] |
 
 
 def page(gallery: Gallery, after: str, limit: int, groups: Sequence[str] | None, pending: bool) -> list[str]:
-    collections, start = require_renewal(gallery)[:1] if pending else gallery.collections, Texts.of([after])
+    collections = require_renewal(gallery)[:1] if pending else gallery.collections
+    start = Texts.of([after])
     pages = [_page_of(segment, start, limit, groups) for each in collections for segment in each.segments]
     # Code points sort as their UTF-8 bytes do, and runs that are in order sort in one pass.
     return sorted(dict.fromkeys(chain(*pages)))[:limit]
 
 
-def delete(draft: Draft, name: str, subjects: Texts, missing_ok: bool) -> Ints:
-    """Returns how many were deleted. `subjects` is ranked."""
+def delete(draft: Draft, name: str, subjects: Texts, missing_ok: bool) -> Effect:
+    """The answer is how many were deleted. `subjects` is ranked."""
     gallery = draft.state.gallery(name)
     found = gallery.find(subjects)
     known = known_among(subjects, found)
     if not missing_ok:
         require_all_known(gallery, subjects, known)
     draft.mutate(gallery, kill=found, subjects=-int(known.sum()))
-    return np.array([known.sum()])
+    deleted = enrolments_of(found)
+    return Effect(np.array([known.sum()]), about=deleted, deleted=deleted)
 
 
-def delete_enrolment(draft: Draft, name: str, enrolment: int) -> None:
+def delete_enrolment(draft: Draft, name: str, enrolment: int) -> Effect:
     gallery = draft.state.gallery(name)
     row = row_of(gallery, enrolment)
-    draft.mutate(gallery, kill=[row], subjects=-(_count(rows_of(gallery, subject_of(row))) == 1))
+    siblings = np.setdiff1d(enrolments_of(rows_of(gallery, subject_of(row))), [enrolment])
+    draft.mutate(gallery, kill=[row], subjects=0 if len(siblings) else -1)
+    effect = Effect(about=row.enrolments, deleted=row.enrolments)
+    if len(siblings):
+        effect.succeeded, effect.successors = row.enrolments, siblings[:1]
+    return effect
 
 
-def _rewrite(
-    draft: Draft, gallery: Gallery, found: Sequence[Found], texts: Mapping[str, str], subjects: int
+def _assign(
+    draft: Draft, gallery: Gallery, found: Sequence[Selection], subject: str, details: Details, gained: int
 ) -> None:
-    """Give rows another subject or other details. They keep their enrolment ids."""
-    add = []
-    for each in found:
-        columns = {name: Texts.of([text]).take(each.at) for name, text in texts.items()}
-        add.append((each.collection, replace(each.rows, **columns)))  # type: ignore[arg-type]
-    draft.mutate(gallery, kill=found, add=add, subjects=subjects)
+    """Give rows a subject and details. They keep their enrolment ids."""
+    add = [(rows.collection, rows.rows.assigned(subject, details)) for rows in found]
+    draft.mutate(gallery, kill=found, add=add, subjects=gained)
 
 
-def update(draft: Draft, name: str, subject: str, details: Mapping[str, str]) -> None:
+def update(draft: Draft, name: str, subject: str, asked: Details) -> Effect:
     gallery = draft.state.gallery(name)
     found = rows_of(gallery, subject)
-    if not details.items() <= details_of(found[0]).items():
-        _rewrite(draft, gallery, found, details, 0)
+    before = details_of(found)
+    after = before._replace(**{field: new for field, new in asked._asdict().items() if new is not None})
+    if after != before:
+        _assign(draft, gallery, found, subject, after, 0)
+    enrolments = enrolments_of(found)
+    return Effect(
+        about=enrolments,
+        suspended=enrolments if asked.suspended else None,
+        resumed=enrolments if asked.suspended is False else None,
+        regrouped=enrolments if after.groups != before.groups else None,
+    )
 
 
-def merge(draft: Draft, name: str, subject: str, into: str) -> None:
+def _hand_over(draft: Draft, gallery: Gallery, moving: Sequence[Selection], to: str) -> Effect:
+    """Give some of one subject's rows to another. Suspension and groups follow the face.
+
+    Attributes describe the person, so they follow only the last of that person's rows.
+    """
+    source, target = rows_of(gallery, subject_of(moving[0])), gallery.find(Texts.of([to]))
+    moved, staying = enrolments_of(moving), enrolments_of(target)
+    require_room(to, len(moved) + len(staying))
+    source_is_emptied = len(moved) == len(enrolments_of(source))
+    brought, held = details_of(source), details_of(target) if target else _NO_DETAILS
+    attributes = dict(brought.attributes or {}) if source_is_emptied else {}
+    joined = Details(
+        names.groups([*{*(brought.groups or ()), *(held.groups or ())}]),
+        names.attributes(attributes | dict(held.attributes or {})),
+        bool(brought.suspended or held.suspended),
+    )
+    _assign(draft, gallery, moving, to, joined, (0 if target else 1) - source_is_emptied)
+    update(draft, gallery.name, to, joined)
+    both = np.concatenate((moved, staying))
+    return Effect(
+        about=both,
+        suspended=both if joined.suspended else None,
+        regrouped=both if not joined.groups == held.groups == brought.groups else None,
+    )
+
+
+def merge(draft: Draft, name: str, subject: str, into: str) -> Effect:
     if subject == into:
         raise InvalidInputError(f"cannot merge subject {subject!r} into themselves")
     gallery = draft.state.gallery(name)
-    source, target = rows_of(gallery, subject), rows_of(gallery, into)
-    require_room(into, _count(source) + _count(target))
-    details = details_of(target[0])
-    _rewrite(draft, gallery, source, {"subjects": into, **details}, -1)
-    if details_of(source[0])["suspended"]:  # A merge must not let a barred face in.
-        update(draft, name, into, {"suspended": "1"})
+    source = rows_of(gallery, subject)
+    rows_of(gallery, into)  # Unlike a move, a merge makes no new subject.
+    return _hand_over(draft, gallery, source, into)
 
 
-def move(draft: Draft, name: str, enrolment: int, to: str) -> None:
+def move(draft: Draft, name: str, enrolment: int, to: str) -> Effect:
     gallery = draft.state.gallery(name)
-    row, target = row_of(gallery, enrolment), gallery.find(Texts.of([to]))
-    if subject_of(row) != to:
-        require_room(to, _count(target) + 1)
-        details = details_of(target[0]) if target else dict.fromkeys(DETAILS, "")
-        emptied = _count(rows_of(gallery, subject_of(row))) == 1
-        _rewrite(draft, gallery, [row], {"subjects": to, **details}, (not target) - emptied)
+    row = row_of(gallery, enrolment)
+    return Effect(about=row.enrolments) if subject_of(row) == to else _hand_over(draft, gallery, [row], to)

@@ -1,187 +1,232 @@
-"""The one thread that writes. It groups the writes that are waiting into a single commit."""
+"""The one thread that writes. The writes that are waiting share a commit, and small enrolments an append."""
 
 import contextlib
-import hashlib
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from queue import SimpleQueue
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
-from veildex.errors import InvalidInputError, OverloadedError, UnavailableError
-from veildex_server.kernels.jit import Ints
-from veildex_server.storage import disk, keys
+from veildex.errors import OverloadedError, UnavailableError
+from veildex_server.engine import enrolment, requests
+from veildex_server.engine.staging import StagedRows
+from veildex_server.engine.values import Effect, Request
+from veildex_server.storage import disk
 from veildex_server.storage.draft import Draft
+from veildex_server.storage.state import State
 from veildex_server.storage.store import Store
 
 WAITING_MAX = 256
 _GROUP_S_MAX = 0.05  # A group that has taken this long commits without waiting to take in more.
-_FINGERPRINT_BYTES = 4  # enough to tell two requests apart, and too few to rebuild anything from
 
 T = TypeVar("T")
-# A change may be run again if its commit fails. Its numbers are all that a replay gets back.
-Change = Callable[[Draft], Ints | None]
+Change = Callable[[Draft], Effect | None]  # It may be run again if its commit fails.
 
 
-class Request(NamedTuple):
-    """A client's write."""
-
-    id: str  # may be empty
-    content: bytes  # a digest of what it asks for
-    check: Callable[[], None]  # raises if the client has stopped waiting
-
-
-@dataclass
+@dataclass(slots=True, eq=False)
 class _Job:
-    action: Callable[..., Any]
+    change: Change
+    gallery: str = ""  # that a client's write is to
     request: Request | None = None
-    alone: bool = False
-    outcome: Future[Any] = field(default_factory=Future)
+    joinable: StagedRows | None = None  # the rows of a small enrolment, which may join its neighbours
+    outcome: Future[Effect] = field(default_factory=Future)
 
 
-def _pack(numbers: Ints) -> bytes:
-    """As runs of consecutive numbers: the first of each, then the length of each."""
-    starts = (
-        np.flatnonzero(np.diff(numbers, prepend=numbers[:1]) != 1)
-        if len(numbers) > 1
-        else np.arange(len(numbers))
-    )
-    return np.concatenate((numbers[starts], starts[1:] - starts[:-1], len(numbers) - starts[-1:])).tobytes()
+class _Exclusive(NamedTuple):
+    action: Callable[[], Any]
+    outcome: Future[Any]
 
 
-def _unpack(data: bytes) -> Ints:
-    firsts, lengths = np.frombuffer(data, np.int64).reshape(2, -1)
-    numbers: Ints = np.arange(lengths.sum()) + (firsts - lengths.cumsum() + lengths).repeat(lengths)
-    return numbers
+class _Step(NamedTuple):
+    """A draft, and the jobs that it is of with what each did."""
+
+    draft: Draft
+    done: list[tuple[_Job, Effect]]
 
 
 class Writer:
     def __init__(self, store: Store) -> None:
         self.on_commit: Callable[[float], None] = lambda seconds: None
-        self.new_file = threading.Event()  # Compaction may be due.
+        self.upkeep_due = threading.Event()  # There is a new file to compact, or receipts to archive.
         self._store = store
-        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._closing, self._closed = threading.Lock(), False
+        self._queue: deque[_Job | _Exclusive] = deque()
+        self._arrival = threading.Condition()
+        self._closed = False
         self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
         self._thread.start()
 
     @property
     def waiting(self) -> int:
-        return self._jobs.qsize()
+        return len(self._queue)
 
-    def write(self, change: Change, request: Request | None = None) -> Ints:
+    def write(self, change: Change, gallery: str = "", request: Request | None = None) -> Effect:
         """Return once the change is durable and visible, or was so already under this request id."""
-        if request and self.waiting >= WAITING_MAX:
-            raise OverloadedError(f"{WAITING_MAX} writes are waiting already; try again later")
-        numbers: Ints = self._submit(_Job(change, request))
-        return numbers
+        return self._submit(_Job(change, gallery, request)).result()
+
+    def enrol(self, staged: StagedRows, request: Request) -> Future[Effect]:
+        """Begin a small enrolment that only adds. It needs no thread to wait for it."""
+        return self._submit(_Job(partial(_enrol, [staged]), staged.gallery, request, staged))
+
+    def has_seen(self, name: str, request: Request) -> bool:
+        """Whether a write is a repeat, to which checks on the gallery as it now is do not apply."""
+        return bool(requests.repeats(self._store, (), self._store.state.galleries.get(name), name, [request]))
 
     def between_commits(self, action: Callable[[], T]) -> T:
         """Run something that needs the store to itself."""
-        result: T = self._submit(_Job(action, alone=True))
-        return result
+        outcome: Future[T] = Future()
+        self._enqueue(_Exclusive(action, outcome))
+        return outcome.result()
 
     def close(self) -> None:
         """Finish the writes that are waiting."""
-        with self._closing:
+        with self._arrival:
             self._closed = True
-            self._jobs.put(None)
+            self._arrival.notify()
         self._thread.join()
 
-    def _submit(self, job: _Job) -> Any:
-        with self._closing:
+    def _submit(self, job: _Job) -> Future[Effect]:
+        if job.request and self.waiting >= WAITING_MAX:
+            raise OverloadedError(f"{WAITING_MAX} writes are waiting already; try again later")
+        self._enqueue(job)
+        return job.outcome
+
+    def _enqueue(self, job: _Job | _Exclusive) -> None:
+        with self._arrival:
             if self._closed:
                 raise UnavailableError("veildex is shutting down")
-            self._jobs.put(job)
-        try:
-            return job.outcome.result()
-        finally:
-            del job  # An error's traceback would otherwise form a cycle, and keep a snapshot.
+            self._queue.append(job)
+            self._arrival.notify()
 
     def _run(self) -> None:
-        while self._take_turn():
-            pass
+        while True:
+            with self._arrival:
+                self._arrival.wait_for(lambda: self._queue or self._closed)
+            if not self._queue:
+                return
+            self._take_turn()
 
-    def _take_turn(self) -> bool:
-        group: list[tuple[_Job, Draft, Ints]] = []
-        job, began = self._jobs.get(), time.monotonic()
-        while job and not job.alone:
-            self._add(job, group)
-            if self._jobs.empty() or time.monotonic() - began > _GROUP_S_MAX:
-                break
-            job = self._jobs.get()
-        self._commit(group)
-        if job and job.alone:
+    def _take_turn(self) -> None:
+        if isinstance(first := self._queue[0], _Exclusive):
+            self._queue.popleft()
             try:
-                job.outcome.set_result(job.action())
+                first.outcome.set_result(first.action())
             except Exception as error:
-                job.outcome.set_exception(error)
-        return job is not None
+                first.outcome.set_exception(error)
+            return
+        group: list[_Step] = []
+        began = time.monotonic()
+        while time.monotonic() - began < _GROUP_S_MAX and (jobs := self._next_jobs()):
+            self._add(jobs, group)
+        self._commit(group)
 
-    def _add(self, job: _Job, group: list[tuple[_Job, Draft, Ints]]) -> None:
+    def _next_jobs(self) -> list[_Job]:
+        """One job, or a run of enrolments that come to the same whether they are made apart or as one."""
+        jobs: list[_Job] = []
+        taken: set[bytes | str] = set()  # their subjects and request ids
+        while self._queue and isinstance(job := self._queue[0], _Job):
+            rows, names = job.joinable, set[bytes | str]()
+            if rows and job.request:
+                names.update(filter(None, (*b"".join(rows.subject_ids).split(b"\0"), job.request.id)))
+            if jobs and not (rows and rows.can_join(jobs[0].joinable) and taken.isdisjoint(names)):
+                break
+            jobs.append(job)
+            taken |= names
+            self._queue.popleft()
+        return jobs
+
+    def _add(self, jobs: list[_Job], group: list[_Step]) -> None:
+        base = group[-1].draft.state if group else self._store.state
         try:
-            draft = self._store.draft(group[-1][1].state if group else self._store.state)
-            with disk.clear_errors(self._store.folder):
-                try:
-                    group.append((job, draft, self._apply(job, draft, [each[1] for each in group])))
-                except Exception:
-                    self._store.discard([draft])
-                    raise
+            group.append(self._draft(jobs, base, group))
         except Exception as error:
-            expected = group[-1][1].state if group else self._store.state
+            if len(jobs) > 1:  # Find out whose fault it is.
+                for job in jobs:
+                    self._add([job], group)
+                return
             self._commit(group)  # A refusal may rest on these writes, so they must be real before it is told.
             group.clear()
-            if self._store.state is expected:
-                job.outcome.set_exception(error)
+            if self._store.state is base:
+                jobs[0].outcome.set_exception(error)
             else:
-                self._add(job, group)
+                self._add(jobs, group)
 
-    def _apply(self, job: _Job, draft: Draft, earlier: list[Draft]) -> Ints:
-        key = fingerprint = b""
-        if job.request:
-            job.request.check()
-        if job.request and job.request.id:
-            id = job.request.id.encode()
-            key = keys.request(hashlib.sha256(id).digest()[:16])
-            fingerprint = hashlib.sha256(job.request.content + id).digest()[:_FINGERPRINT_BYTES]
-            receipt = next(
-                (d.receipts[key] for d in earlier if key in d.receipts), None
-            ) or self._store.receipt(key)
-            if receipt and not receipt.startswith(fingerprint):
-                raise InvalidInputError(
-                    "this request id was used for a different write; give each write its own"
-                )
-            if receipt:
-                return _unpack(receipt[_FINGERPRINT_BYTES:])
-        numbers: Ints | None = job.action(draft)
-        numbers = np.empty(0, np.int64) if numbers is None else numbers
-        if key:
-            draft.receipts[key] = fingerprint + _pack(numbers)
-        return numbers
+    def _draft(self, jobs: list[_Job], base: State, group: list[_Step]) -> _Step:
+        draft = self._store.draft(base)
+        with disk.clear_errors(self._store.folder):
+            try:
+                return _Step(draft, self._apply(jobs, draft, [step.draft for step in group]))
+            except Exception:
+                self._store.discard([draft])
+                raise
 
-    def _commit(self, group: list[tuple[_Job, Draft, Ints]]) -> None:
+    def _apply(self, jobs: list[_Job], draft: Draft, earlier: list[Draft]) -> list[tuple[_Job, Effect]]:
+        """The jobs are all to one gallery."""
+        name, before = jobs[0].gallery, draft.state
+        client_requests = [job.request for job in jobs if job.request]
+        for request in client_requests:
+            request.check()
+        repeats = requests.repeats(self._store, earlier, before.galleries.get(name), name, client_requests)
+        new = [job for job in jobs if job.request not in repeats]
+        effects: list[Effect] = []
+        if len(new) == 1:
+            effects = [new[0].change(draft) or Effect()]
+        elif new:
+            effects = _enrol_joined([job.joinable for job in new if job.joinable], draft)
+
+        gallery = draft.state.galleries.get(name)
+        concerned = gallery or before.galleries.get(name)
+        for job, effect in zip(new, effects, strict=True):
+            effect.gallery_id = concerned.id if concerned else ""
+            if job.request:
+                requests.file_receipt(draft, gallery, name, job.request, effect)
+        repeated = [(job, repeats[job.request]) for job in jobs if job.request and job.request in repeats]
+        return [*zip(new, effects, strict=True), *repeated]
+
+    def _commit(self, group: list[_Step]) -> None:
         if not group:
             return
-        drafts, began = [draft for _, draft, _ in group], time.monotonic()
+        drafts, began = [step.draft for step in group], time.monotonic()
+        done = [each for step in group for each in step.done]
         try:
-            if drafts[-1].state is not self._store.state or any(draft.receipts for draft in drafts):
+            has_receipts = any(draft.receipts or draft.archived_receipts for draft in drafts)
+            if has_receipts or drafts[-1].state is not self._store.state:
                 self._store.commit(drafts)
         except Exception as error:
             with contextlib.suppress(OSError):  # The next erasure sweeps what is left.
                 self._store.discard(drafts)
-            if len(group) == 1:
-                group[0][0].outcome.set_exception(error)
+            if len(done) == 1:
+                done[0][0].outcome.set_exception(error)
                 return
-            for job, _, _ in group:  # One at a time: a delete can succeed where an enrolment cannot.
-                self._add(job, single := list[tuple[_Job, Draft, Ints]]())
-                self._commit(single)
+            for job, _ in done:  # One at a time: a delete can succeed where an enrolment cannot.
+                alone: list[_Step] = []
+                self._add([job], alone)
+                self._commit(alone)
             return
         self.on_commit(time.monotonic() - began)
-        for job, _, numbers in group:
-            job.outcome.set_result(numbers)
-        if any(draft.new_files for draft in drafts):
-            self.new_file.set()
+        for job, effect in done:
+            job.outcome.set_result(effect)
+        if self._store.receipts.archiving_is_due or any(draft.new_files for draft in drafts):
+            self.upkeep_due.set()
+
+
+def _enrol(enrolments: Sequence[StagedRows], draft: Draft) -> Effect:
+    staged = StagedRows.joined(enrolments)
+    return enrolment.enrol(draft, staged.gallery, staged.format, staged.rows(), staged.options)
+
+
+def _enrol_joined(enrolments: Sequence[StagedRows], draft: Draft) -> list[Effect]:
+    whole, effects, first = _enrol(enrolments, draft), [], 0
+    if any(changed is not None and len(changed) for changed in (whole.suspended, whole.regrouped)):
+        raise _NotJoinableError
+    for staged in enrolments:
+        ids = whole.answer[first : first + staged.count]
+        effects.append(Effect(ids, about=ids))
+        first += staged.count
+    return effects
+
+
+class _NotJoinableError(Exception):
+    """A change to a subject's details is recorded with the request that made it, so each must run alone."""

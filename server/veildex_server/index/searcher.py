@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Mapping
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from veildex_server.index.planner import Plan, Question, plan
 from veildex_server.kernels import search as kernels
 from veildex_server.kernels.jit import Bytes, Ints, Words
 from veildex_server.kernels.planes import SCRATCH_WORDS
+from veildex_server.storage.details import decode_attributes
 from veildex_server.storage.state import Collection
 
 _HELPER_NS_MIN = 40_000  # of work for each thread, which is what waking one takes
@@ -29,7 +31,7 @@ class Hit(NamedTuple):
     distance: int
     subject: str
     enrolment: int
-    attributes: str
+    attributes: Mapping[str, str]
 
 
 class Answer(NamedTuple):
@@ -130,7 +132,7 @@ def _answers(made: Plan, numbers: list[int], texts: list[str]) -> list[Answer]:
         end = at + 3 + 2 * numbers[at]
         hits = []
         for i in range(at + 3, end, 2):
-            hits.append(new(Hit, (numbers[i + 1], next_text(), numbers[i], next_text())))
+            hits.append(new(Hit, (numbers[i + 1], next_text(), numbers[i], decode_attributes(next_text()))))
         # An exact search decides on every row, though it need not read them all.
         compared = made.visible if exact else min(numbers[at + 1], made.visible)
         answers.append(new(Answer, (hits, compared, numbers[at + 2], strategy)))

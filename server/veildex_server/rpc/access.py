@@ -1,6 +1,6 @@
-"""Which roles may call which methods, what each may ask, and what each is shown.
+"""The roles, and what the narrower ones may ask and are shown. `policy` says which method has which view.
 
-What is not listed is denied or hidden, so a new method or field is closed until it is opened here.
+What is not listed is denied or hidden, so a new field is closed until it is opened here.
 """
 
 from collections.abc import Callable, Collection
@@ -19,12 +19,6 @@ class View(NamedTuple):
     ask: Callable[[Any], None] | None = None  # refuses or narrows each request
     show: Callable[[Any], None] | None = None  # strips each response
     unknown_subject: Callable[[], Any] | None = None  # makes an answer to stand in for that error
-
-
-class Rule(NamedTuple):
-    views: dict[str, View]  # by role
-    writes: bool = False
-    whole_folder: bool = False  # It needs a token for all galleries.
 
 
 def _keeping(kind: Any, *shown: str) -> Callable[[Any], None]:
@@ -89,43 +83,9 @@ def _show_admissions(response: pb.EnrolIfNewResponse) -> None:
         admission.candidates.sort(key=lambda each: each.subject)  # Their order compared the distances.
 
 
-def _rule(*roles: str, writes: bool = False, whole_folder: bool = False, **narrowed: View) -> Rule:
-    return Rule(dict.fromkeys((*roles, ADMIN), View()) | narrowed, writes, whole_folder)
-
-
-# An admin may call every method that is here.
-RULES = {
-    "ListGalleries": _rule(IDENTIFY, SEARCH, ENROL),
-    "GetGallery": _rule(SEARCH, ENROL, identify=View(_ask_formats)),
-    "Identify": _rule(SEARCH, identify=View(_ask_decision, lambda response: _show_decision(response.result))),
-    "IdentifyStream": _rule(SEARCH, identify=View(_ask_decision, _show_decisions)),
-    "Verify": _rule(SEARCH, identify=View(_ask_verdict, _show_verdict, pb.VerifyResponse)),
-    "Search": _rule(SEARCH),
-    "SearchStream": _rule(SEARCH),
-    "GetSubject": _rule(SEARCH, ENROL),
-    "ListSubjects": _rule(SEARCH, ENROL),
-    "Enrol": _rule(ENROL, writes=True),
-    "EnrolIfNew": _rule(writes=True, enrol=View(show=_show_admissions)),
-    "UpdateSubject": _rule(ENROL, writes=True),
-    "MergeSubjects": _rule(ENROL, writes=True),
-    "MoveEnrolment": _rule(ENROL, writes=True),
-    "DeleteEnrolment": _rule(ENROL, writes=True),
-    "DeleteSubjects": _rule(ENROL, writes=True),
-    "CreateGallery": _rule(writes=True),
-    "UpdateGallery": _rule(writes=True),
-    "DropGallery": _rule(writes=True),
-    "Calibrate": _rule(writes=True),
-    "BeginRenewal": _rule(writes=True),
-    "FinishRenewal": _rule(writes=True),
-    "CancelRenewal": _rule(writes=True),
-    "Export": _rule(),
-    "Backup": _rule(whole_folder=True),
-    "Check": _rule(whole_folder=True),
-    "Purge": _rule(writes=True, whole_folder=True),
-    "Compact": _rule(writes=True, whole_folder=True),
-    "ListTokens": _rule(whole_folder=True),
-    "CreateToken": _rule(writes=True, whole_folder=True),
-    "RotateToken": _rule(writes=True, whole_folder=True),
-    "RevokeToken": _rule(writes=True, whole_folder=True),
-}
-CLOSED = Rule({})
+WHOLE = View()
+FORMATS_ONLY = View(ask=_ask_formats)
+DECISION_ONLY = View(ask=_ask_decision, show=lambda response: _show_decision(response.result))
+DECISIONS_ONLY = View(ask=_ask_decision, show=_show_decisions)
+VERDICT_ONLY = View(ask=_ask_verdict, show=_show_verdict, unknown_subject=pb.VerifyResponse)
+NO_DISTANCES = View(show=_show_admissions)

@@ -6,86 +6,90 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from veildex.errors import FolderError, VeildexError
-from veildex_server.rpc import decode
-from veildex_server.storage import disk
-from veildex_server.storage.state import Gallery
+from veildex.errors import FolderError
+from veildex.output import sync_folder
+from veildex_server.engine.values import Effect, Ints
 
 _log = logging.getLogger(__name__)
 _LISTED_IDS_MAX = 1000
 _PENDING_LINES_MAX = 100_000
-_STRANGERS_PER_S_MAX = 10  # Someone with no token must not be able to fill the disk.
+_ANONYMOUS_PER_S_MAX = 10  # Someone with no token must not be able to fill the disk.
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
-Ids = Sequence[int]
-quoted = lru_cache(4096)(json.dumps)
-
-
-def _nearest(results: Any) -> Ids:
-    return [result.candidates[0].enrolment for result in results if result.candidates]
+Fields = dict[str, Any]
 
 
-# The enrolments that a response is about.
-ANSWERED: dict[str, Callable[[Any], Ids]] = {
-    "Identify": lambda response: _nearest((response.result,)),
-    "Search": lambda response: _nearest((response.result,)),
-    "IdentifyStream": lambda response: _nearest(response.results),
-    "SearchStream": lambda response: _nearest(response.results),
-    "Verify": lambda response: [response.match.enrolment] if response.HasField("match") else [],
-    "GetSubject": lambda response: response.subject.enrolments,
-    "Enrol": lambda response: response.enrolments[:],
-    "EnrolIfNew": lambda response: [id for each in response.admissions for id in each.enrolments],
-}
+def file_name(day: str) -> str:
+    return f"audit-{day}.jsonl"
 
 
-def _of_subjects(gallery: Gallery | None, subjects: Sequence[str]) -> Any:
-    with suppress(VeildexError):  # It is for the service to refuse a malformed id.
-        if gallery and subjects and (found := gallery.find(decode.subjects(subjects).canonical())):
-            return np.concatenate([each.segment.rows.enrolments[each.at] for each in found])
-    return []
+def day_of(moment: float) -> str:
+    return time.strftime("%F", time.gmtime(moment))
 
 
-# The enrolments that a request is about to change.
-ASKED: dict[str, Callable[[Gallery | None, Any], Ids]] = {
-    "DeleteSubjects": lambda gallery, request: _of_subjects(gallery, request.subjects[:]),
-    "UpdateSubject": lambda gallery, request: _of_subjects(gallery, [request.subject]),
-    "MergeSubjects": lambda gallery, request: _of_subjects(gallery, [request.subject, request.into]),
-    "MoveEnrolment": lambda gallery, request: [request.enrolment],
-    "DeleteEnrolment": lambda gallery, request: [request.enrolment],
-}
+@lru_cache(2)
+def _second(moment: int) -> str:
+    return time.strftime("%FT%T", time.gmtime(moment))
 
 
-def _about_token(name: str, **more: object) -> str:
-    return "," + json.dumps({"target": name[:200], **more}, separators=(",", ":"))[1:-1]
+def timestamp(moment: float) -> str:
+    """These sort as their times do."""
+    return f"{_second(int(moment))}.{int(moment % 1 * 1000):03}Z"
 
 
-# Further fields, from a request that succeeded.
-DETAILS: dict[str, Callable[[Any], str]] = {
-    "CreateToken": lambda request: _about_token(
-        request.token.name, role=request.token.role, galleries=request.token.galleries[:] or None
-    ),
-    "RotateToken": lambda request: _about_token(request.name),
-    "RevokeToken": lambda request: _about_token(request.name),
-}
+def _runs(*columns: Ints) -> tuple[Ints, Ints]:
+    """The first and last index of each run in which every column counts up by one."""
+    breaks = np.flatnonzero(np.logical_or.reduce([np.diff(column) != 1 for column in columns]))
+    return np.append(0, breaks + 1), np.append(breaks, len(columns[0]) - 1)
 
 
-def enrolments_field(parts: Sequence[Ids]) -> str:
-    if len(parts) == 1 and len(parts[0]) == 1:
-        return f',"enrolments":[{parts[0][0]}]'
-    if sum(map(len, parts)) <= _LISTED_IDS_MAX:
-        return f',"enrolments":[{",".join(str(id) for part in parts for id in part)}]'
-    ids = np.concatenate([np.array(part, np.int64) for part in parts])
-    ids.sort(kind="stable")
-    gaps = np.flatnonzero(np.diff(ids) > 1)
-    ranges = np.column_stack((ids[np.r_[0, gaps + 1]], ids[np.r_[gaps, -1]]))
-    return f',"enrolment_ranges":{json.dumps(ranges.tolist(), separators=(",", ":"))}'
+def _ranges(ids: Ints) -> list[list[int]]:
+    """As [first, last] pairs."""
+    ids = np.sort(ids, kind="stable")
+    ids = ids[np.diff(ids, prepend=-1) != 0]
+    firsts, lasts = _runs(ids)
+    ranges: list[list[int]] = np.column_stack((ids[firsts], ids[lasts])).tolist()
+    return ranges
+
+
+def expand(ranges: Iterable[Sequence[int]]) -> Iterable[int]:
+    return (id for first, last in ranges for id in range(first, last + 1))
+
+
+def enrolment_fields(ids: list[int] | Ints) -> Fields:
+    if len(ids) > _LISTED_IDS_MAX:
+        return {"enrolment_ranges": _ranges(np.asarray(ids))}
+    return {"enrolments": ids if isinstance(ids, list) else ids.tolist()}
+
+
+def effect_fields(effect: Effect) -> Fields:
+    """`replay` reads these back."""
+    if effect.repeated:
+        return {"repeated": True}
+    fields: Fields = {"gallery_id": effect.gallery_id}
+    if effect.about is not None:
+        fields |= enrolment_fields(effect.about)
+    if effect.renewing:
+        fields["renewing"] = True
+    if effect.threshold is not None:
+        fields["threshold"] = effect.threshold
+    for name in ("deleted", "suspended", "resumed", "regrouped"):
+        ids = getattr(effect, name)
+        if ids is not None and len(ids):
+            fields[name] = _ranges(ids)
+    if effect.succeeded is not None and effect.successors is not None and len(effect.succeeded):
+        order = np.argsort(effect.succeeded)
+        old, new = effect.succeeded[order], effect.successors[order]
+        firsts, lasts = _runs(old, new)
+        fields["succeeded"] = np.column_stack((old[firsts], old[lasts], new[firsts])).tolist()
+    return fields
 
 
 class Audit:
@@ -94,45 +98,44 @@ class Audit:
     def __init__(self, folder: Path) -> None:
         self.failures = 0
         self._folder = folder
-        self._lines: deque[str] = deque(maxlen=_PENDING_LINES_MAX)
-        self._second, self._strangers = (0, ""), 0
+        self._lines: deque[Fields] = deque(maxlen=_PENDING_LINES_MAX)
+        self._anonymous_second, self._anonymous_lines = 0, 0
         self._day, self._descriptor = "", -1
         self._unwritten, self._unsynced, self._failing = b"", False, False
         self._writing = threading.Lock()
+
+    def open(self) -> None:
+        """Find out now, and not at the first line, that the log cannot be kept."""
         try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._open_today()
         except OSError as error:
-            raise FolderError(f"cannot keep the audit log in {folder}: {error.strerror}") from None
+            raise FolderError(f"cannot keep the audit log in {self._folder}: {error.strerror}") from None
 
     def record(
-        self, token: str | None, peer: str, method: str, gallery: str | None, code: str, more: str
+        self, token: str | None, peer: str, method: str, gallery: str | None, code: str, fields: Fields
     ) -> None:
         now = time.time()
-        second, stamp = self._second
-        if int(now) != second:
-            self._second = second, stamp = int(now), time.strftime("%FT%T", time.gmtime(now))
-            self._strangers = 0
-        if token is None:
-            self._strangers += 1
-            if self._strangers > _STRANGERS_PER_S_MAX:
+        if token is None and code != "OK":
+            if int(now) != self._anonymous_second:
+                self._anonymous_second, self._anonymous_lines = int(now), 0
+            self._anonymous_lines += 1
+            if self._anonymous_lines > _ANONYMOUS_PER_S_MAX:
                 return
-        self._lines.append(
-            f'{{"time":"{stamp}.{int((now - second) * 1000):03}Z","token":{quoted(token)},'
-            f'"peer":{quoted(peer)},"method":"{method}","gallery":{quoted(gallery)},"code":"{code}"{more}}}\n'
-        )
+        call = {"token": token, "peer": peer, "method": method, "gallery": gallery, "code": code}
+        self._lines.append({"time": timestamp(now), **call, **fields})
 
     def _open_today(self) -> None:
-        if (day := time.strftime("%F", time.gmtime())) == self._day:
+        if (day := day_of(time.time())) == self._day:
             return
-        descriptor = disk.private(str(self._folder / f"audit-{day}.jsonl"), os.O_RDWR | os.O_APPEND)
+        descriptor = os.open(self._folder / file_name(day), os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         old, self._descriptor, self._day = self._descriptor, descriptor, day
         if (size := os.fstat(descriptor).st_size) and os.pread(descriptor, 1, size - 1) != b"\n":
             self._unwritten = b"\n"  # A crash cut the last line short.
         if old >= 0:
             with open(old, "rb") as finished:
                 os.fsync(finished)
-        disk.sync(self._folder)
+        sync_folder(self._folder)
 
     def _failed(self, error: OSError) -> None:
         # Calls go on: deleting has to work on a full disk.
@@ -148,9 +151,8 @@ class Audit:
                 self._write_out()
                 if self._lines:
                     self._open_today()
-                    self._unwritten += "".join(
-                        [self._lines.popleft() for _ in range(len(self._lines))]
-                    ).encode()
+                    lines = [_encode(self._lines.popleft()) + "\n" for _ in range(len(self._lines))]
+                    self._unwritten += "".join(lines).encode()
                     self._write_out()
             except OSError as error:
                 self._failed(error)
@@ -174,4 +176,5 @@ class Audit:
 
     def close(self) -> None:
         self.sync()
-        os.close(self._descriptor)
+        if self._descriptor >= 0:
+            os.close(self._descriptor)

@@ -1,84 +1,82 @@
 """Turn the engine's answers into messages."""
 
-import json
-from collections.abc import Mapping
-from typing import Any
-
-import numpy as np
+from collections.abc import Sequence
 
 from veildex import results, wire
-from veildex.templates import TemplateFormat, Templates
+from veildex.templates import TemplateFormat
+from veildex.v1 import gallery_pb2 as pb
 from veildex.v1 import types_pb2
-from veildex_server.engine.galleries import pending_count
-from veildex_server.index.searcher import Answer, Hit
-from veildex_server.storage.rows import Rows
-from veildex_server.storage.state import Gallery
-from veildex_server.storage.texts import Texts
-
-
-def _groups(stored: str) -> list[str]:
-    return stored.split("\n")[1:-1]
-
-
-def _attributes(stored: str) -> Any:
-    return json.loads(stored) if stored else {}
-
-
-def details(stored: Mapping[str, str]) -> types_pb2.Details:
-    return wire.details_message(
-        _groups(stored["groups"]), _attributes(stored["attributes"]), bool(stored["suspended"])
-    )
+from veildex_server.engine.values import Admission, Answer, Answers, Hit
 
 
 def candidate(message: types_pb2.Candidate, hit: Hit) -> None:
     message.distance, message.subject, message.enrolment, attributes = hit
     if attributes:
-        message.attributes.update(_attributes(attributes))
+        message.attributes.update(attributes)
 
 
-def result(message: types_pb2.Result, answer: Answer, gallery: Gallery, k: int, decides: bool) -> None:
-    hits, compared, bits_read, message.strategy = answer
-    message.compared = compared
-    message.penetration = compared / (gallery.templates or 1)
-    message.bits_read = bits_read / (gallery.template_bits or 1)
+def result(message: types_pb2.Result, answer: Answer, batch: Answers, decides: bool) -> None:
+    hits = answer.hits
+    message.strategy = answer.strategy
+    message.compared = answer.compared
+    message.penetration = answer.compared / (batch.gallery_templates or 1)
+    message.bits_read = answer.bits_read / (batch.gallery_bits or 1)
     if hits:
         add = message.candidates.add
-        for hit in hits[:k]:
+        for hit in hits[: batch.k]:
             candidate(add(), hit)
         if decides and len(hits) > 1:
-            message.ambiguous, message.truncated = True, len(hits) > k
+            message.ambiguous, message.truncated = True, len(hits) > batch.k
 
 
-def info(gallery: Gallery, *, formats_only: bool = False) -> types_pb2.GalleryInfo:
-    message = types_pb2.GalleryInfo(name=gallery.name)
-    for collection, threshold in zip(gallery.collections, gallery.thresholds, strict=True):
-        live = message.formats.add(
-            format=wire.format_message(collection.format), format_id=collection.format.id
-        )
-        if not formats_only:
-            live.MergeFrom(types_pb2.LiveFormat(threshold=threshold, templates=collection.live_count))
-            if collection.calibration:
-                message.fpir = collection.calibration.fpir
-    if not formats_only:
-        message.subjects, message.pending_renewal = gallery.subjects, pending_count(gallery)
-        message.pattern_bits, message.tree = gallery.pattern_bits, gallery.tree
-        message.disk_bytes, message.damage = gallery.disk_bytes, gallery.damage
+def formats_only(name: str, formats: Sequence[TemplateFormat]) -> types_pb2.GalleryInfo:
+    live = [types_pb2.LiveFormat(format=wire.format_message(each), format_id=each.id) for each in formats]
+    return types_pb2.GalleryInfo(name=name, formats=live)
+
+
+def info(gallery: results.GalleryInfo) -> types_pb2.GalleryInfo:
+    message = formats_only(gallery.name, gallery.formats)
+    for live, threshold, templates in zip(
+        message.formats, gallery.thresholds, gallery.templates_by_format, strict=True
+    ):
+        live.MergeFrom(types_pb2.LiveFormat(threshold=threshold, templates=templates))
+    settings = {name: getattr(gallery, name) for name in wire.INFO_FIELDS}
+    message.MergeFrom(types_pb2.GalleryInfo(fpir=gallery.fpir, **settings))
     return message
 
 
-def rows(stored: Rows, format: TemplateFormat) -> results.Rows:
-    """Of detached rows."""
+def subject(found: results.Subject) -> types_pb2.Subject:
+    details = wire.details_message(found.groups, found.attributes, found.suspended)
+    return types_pb2.Subject(id=found.id, details=details, enrolments=found.enrolments)
 
-    def column(texts: Texts, read: Any) -> list[Any] | None:
-        if len(texts.data) == texts.entries:
-            return None
-        table = [read(texts.entry(code)) for code in range(texts.entries)]
-        return [table[code] for code in texts.codes.tolist()]
 
-    templates = Templates(stored.source.view(np.uint8)[:, : format.row_bytes], format)
-    columns = (
-        column(stored.groups, _groups),
-        column(stored.attributes, _attributes),
-        column(stored.suspended, bool),
+def admission(found: Admission) -> pb.Admission:
+    message = pb.Admission(
+        subject=found.subject, enrolments=found.enrolments, subject_exists=found.subject_exists
     )
-    return results.Rows(stored.subjects.tolist(), templates, *columns)
+    for hit in found.candidates:
+        candidate(message.candidates.add(), hit)
+    return message
+
+
+def threshold_change(change: results.ThresholdChange) -> pb.UpdateGalleryResponse:
+    return pb.UpdateGalleryResponse(
+        previous_threshold=change.previous_threshold,
+        sampled=change.sampled,
+        matching=change.matching,
+        mates=change.mates._asdict(),
+    )
+
+
+def calibration(report: results.Calibration) -> pb.CalibrateResponse:
+    return pb.CalibrateResponse(
+        threshold=report.threshold,
+        probes=report.probes,
+        false_matches=report.false_matches,
+        fpir_bound=report.fpir_bound,
+        extrapolated=report.extrapolated,
+        duplicates=[each._asdict() for each in report.duplicates],
+        previous_threshold=report.previous_threshold,
+        mates=report.mates._asdict(),
+        look_alikes=[each._asdict() for each in report.look_alikes],
+    )

@@ -1,5 +1,6 @@
 """The server's Prometheus metrics. No label or value comes from a subject, a template or a key."""
 
+import math
 import platform
 import shutil
 import time
@@ -14,8 +15,7 @@ from prometheus_client.registry import Collector
 
 from veildex import errors
 from veildex_server.engine.engine import Engine
-from veildex_server.index.searcher import Answer
-from veildex_server.storage.state import Gallery
+from veildex_server.engine.values import Answers, Query
 
 _SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 _SHARES = (1e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 1)
@@ -28,6 +28,18 @@ _REFUSALS: dict[type[Exception], str] = {
 }
 
 
+_GALLERY_GAUGES = {
+    "subjects": "Subjects enrolled.",
+    "templates": "Live templates.",
+    "disk_bytes": "Size of the gallery's blocks and tails.",
+    "damaged": "1 if the gallery is refused for damage.",
+    "in_renewal": "1 while two formats are live.",
+    "renewal_pending_templates": "Templates of the old format that are still live.",
+    "threshold": "The newest format's threshold at the present size; NaN if it has none.",
+    "calibration_due": "1 if the gallery has doubled, or been renewed, since it was calibrated.",
+}
+
+
 class _Stored(Collector):
     """Gauges read from the current snapshot at each scrape."""
 
@@ -35,35 +47,23 @@ class _Stored(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        state = self._engine.store.state
-        for name, meaning, read in (
-            ("subjects", "Subjects enrolled.", lambda each: each.subjects),
-            ("templates", "Live templates.", lambda each: each.templates),
-            ("disk_bytes", "Size of the gallery's blocks and tails.", lambda each: each.disk_bytes),
-            ("damaged", "1 if the gallery is refused for damage.", lambda each: bool(each.damage)),
-            ("in_renewal", "1 while two formats are live.", lambda each: each.in_renewal),
-            (
-                "renewal_pending_templates",
-                "Templates of the old format that are still live.",
-                lambda each: each.in_renewal and each.collections[0].live_count,
-            ),
-            (
-                "threshold",
-                "The newest format's threshold at the present size; NaN if it has none.",
-                lambda each: next((t for t in each.thresholds[-1:] if t is not None), float("nan")),
-            ),
-        ):
+        figures = self._engine.figures()
+        for name, meaning in _GALLERY_GAUGES.items():
             family = GaugeMetricFamily(f"veildex_gallery_{name}", meaning, labels=["gallery"])
-            for gallery in state.galleries.values():
-                family.add_metric([gallery.name], read(gallery))
+            for gallery in figures.galleries:
+                value = getattr(gallery, name)
+                family.add_metric([gallery.name], math.nan if value is None else value)
             yield family
-        age = 0 if state.unerased_since is None else time.time() - state.unerased_since
-        yield GaugeMetricFamily(
-            "veildex_erasure_age_seconds", "Age of the oldest deletion still on the disk.", age
-        )
-        room = shutil.disk_usage(self._engine.store.folder)
-        yield GaugeMetricFamily("veildex_disk_free_bytes", "Room left for the data folder.", room.free)
-        yield GaugeMetricFamily("veildex_disk_size_bytes", "Size of the data folder's disk.", room.total)
+        age = 0 if figures.unerased_since is None else time.time() - figures.unerased_since
+        room = shutil.disk_usage(self._engine.folder)
+        for name, meaning, value in (
+            ("erasure_age_seconds", "Age of the oldest deletion still on the disk.", age),
+            ("disk_free_bytes", "Room left for the data folder.", room.free),
+            ("disk_size_bytes", "Size of the data folder's disk.", room.total),
+            ("write_queue_depth", "Writes waiting for the writer.", figures.writes_waiting),
+            ("writes_stopped", "1 if a failure of the disk has stopped all writes.", figures.writes_stopped),
+        ):
+            yield GaugeMetricFamily(f"veildex_{name}", meaning, value)
 
 
 class _Watched(Collector):
@@ -96,7 +96,7 @@ class _Series(dict[tuple[str, ...], Any]):
 class Metrics:
     def __init__(self, engine: Engine) -> None:
         self.registry = registry = CollectorRegistry()
-        self._store, self._watched = engine.store, _Watched()
+        self._engine, self._watched = engine, _Watched()
         ProcessCollector(registry=registry)
         registry.register(_Stored(engine))
         registry.register(self._watched)
@@ -123,7 +123,7 @@ class Metrics:
         self._comparisons = counter("comparisons", "Templates compared in full.", "gallery", "strategy")
         self._decisions = counter("decisions", "Decisions made.", "gallery", "kind", "outcome")
         self._refusals = counter("refused_calls", "Calls refused or cut off.", "reason")
-        self.watch("write_queue_depth", "Writes waiting for the writer.", lambda: engine.writer.waiting)
+        engine.observe(self.observe_commit, self.observe_job)
         # `rate` misses the first event of a series that did not start at zero.
         for reason in (*_REFUSALS.values(), "stalled"):
             self._refusals[reason,]
@@ -135,8 +135,9 @@ class Metrics:
         self._watched.readings.append((f"veildex_{name}", meaning, read))
 
     def forget_dropped(self) -> None:
+        names = set(self._engine.gallery_names())
         for series in (self._penetration, self._comparisons, self._decisions):
-            series.keep_galleries(self._store.state.galleries)
+            series.keep_galleries(names)
 
     def observe_call(self, method: str, code: str, seconds: float) -> None:
         self._requests[method, code].observe(seconds)
@@ -151,19 +152,15 @@ class Metrics:
     def observe_job(self, kind: str, seconds: float, succeeded: bool) -> None:
         self._jobs[kind, "ok" if succeeded else "failed"].observe(seconds)
 
-    def observe_answers(self, gallery: Gallery, answers: Sequence[Answer], decided: bool) -> None:
-        labels = gallery.name, answers[0].strategy
-        observe, templates = self._penetration[labels].observe, gallery.templates or 1
-        compared, outcomes = 0, dict[str, int]()
-        for answer in answers:
-            observe(answer.compared / templates)
-            compared += answer.compared
-            if decided:
+    def observe_answers(self, query: Query, batch: Answers) -> None:
+        templates = batch.gallery_templates or 1
+        for answer in batch.answers:
+            labels = query.gallery, answer.strategy
+            self._penetration[labels].observe(answer.compared / templates)
+            self._comparisons[labels].inc(answer.compared)
+            if query.decides:
                 outcome = "ambiguous" if len(answer.hits) > 1 else "match" if answer.hits else "no_match"
-                outcomes[outcome] = outcomes.get(outcome, 0) + 1
-        self._comparisons[labels].inc(compared)
-        for outcome, count in outcomes.items():
-            self._decisions[gallery.name, "identify", outcome].inc(count)
+                self._decisions[query.gallery, "identify", outcome].inc()
 
-    def observe_decision(self, gallery: Gallery, kind: str, outcome: str) -> None:
-        self._decisions[gallery.name, kind, outcome].inc()
+    def observe_decision(self, gallery: str, kind: str, outcome: str) -> None:
+        self._decisions[gallery, kind, outcome].inc()

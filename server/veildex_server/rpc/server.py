@@ -1,83 +1,60 @@
-"""The gRPC listener, with health checks and reflection. What happens to each call is in `guard`."""
+"""The gRPC listener. What happens to each call is in `handlers`, or for those without a token in `public`."""
 
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import Any
+import asyncio
+from collections.abc import Mapping
 
 import grpc
-from google.protobuf.message import DecodeError
-from grpc_health.v1 import health, health_pb2
-from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from veildex import limits, wire
 from veildex.errors import UnavailableError
 from veildex.remote import KEEPALIVE_MS
-from veildex_server.rpc.guard import CALLS_MAX, Guard, Method
+from veildex_server.rpc.guard import Guard, Method
+from veildex_server.rpc.handlers import Handlers
+from veildex_server.rpc.public import Public
 from veildex_server.rpc.tls import Certificate
 
-_PUBLIC_CALLS_MAX = 128
-_SPARE_THREADS = 128  # to refuse with, when every place is taken
+_UNACCEPTED_CALLS_MAX = 16_384
 _OPTIONS = {
     "grpc.so_reuseport": 0,
     "grpc.max_receive_message_length": limits.MESSAGE_BYTES_MAX,
+    # A client may ping, with or without an open call, and we ping one that has been silent for a minute.
+    "grpc.keepalive_permit_without_calls": 1,
     "grpc.http2.min_ping_interval_without_data_ms": KEEPALIVE_MS // 2,
     "grpc.keepalive_time_ms": 60_000,
     "grpc.http2.max_pings_without_data": 0,
-    # gRPC's own queue, in front of ours. It cancels calls past these, which would otherwise wait a second.
-    "grpc.server.max_pending_requests": 128,
-    "grpc.server.max_pending_requests_hard_limit": 384,
+    # gRPC's own queue, in front of ours. What it refuses no metric sees, so it takes any burst of callers.
+    "grpc.server.max_pending_requests": _UNACCEPTED_CALLS_MAX,
+    "grpc.server.max_pending_requests_hard_limit": _UNACCEPTED_CALLS_MAX,
     "grpc.server_handshake_timeout_ms": 10_000,
     # New calls then need a new handshake, which looks at the certificates again. Open calls run on.
     "grpc.max_connection_age_ms": 3_600_000,
 }
 
 
-class _Public:
-    """Health checks and reflection need no token. So that they cannot be hoarded, the oldest gives way."""
-
-    def __init__(self) -> None:
-        self._open: dict[Any, None] = {}
-        self._lock = threading.Lock()
-
-    def handler(self, kind: Any, answer: Callable[[Iterator[Any], Any], Iterator[Any]]) -> Any:
-        def serve(incoming: Iterator[bytes], context: Any) -> Iterator[bytes]:
-            with self._lock:
-                self._open[context] = None
-                if len(self._open) > _PUBLIC_CALLS_MAX:
-                    self._open.pop(oldest := next(iter(self._open)))
-                    oldest.cancel()
-            try:
-                for response in answer(map(kind.FromString, incoming), context):
-                    yield response.SerializeToString()
-            except DecodeError:
-                context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the message is malformed")
-            finally:
-                with self._lock:
-                    self._open.pop(context, None)
-
-        return grpc.stream_stream_rpc_method_handler(serve)
-
-
 class Server:
+    """Make it inside the event loop that will run it."""
+
     def __init__(
-        self, address: str, certificate: Certificate | None, services: Mapping[str, object], guard: Guard
+        self,
+        address: str,
+        certificate: Certificate | None,
+        services: Mapping[str, object],
+        guard: Guard,
+        handlers: Handlers,
     ) -> None:
         """`services` are by their names in the protos."""
-        self._guard, self._health = guard, health.HealthServicer()
-        threads = CALLS_MAX + guard.settings.streams_max + _PUBLIC_CALLS_MAX + _SPARE_THREADS
-        self._workers = ThreadPoolExecutor(threads, "rpc")  # An open call holds one, busy or not.
-        self._grpc = grpc.server(self._workers, options=[*_OPTIONS.items()], maximum_concurrent_rpcs=threads)
-        handlers = self._public_handlers()
-        for each in wire.SERVICES:
-            self._health.set(each.full_name, health_pb2.HealthCheckResponse.SERVING)
-            handlers[each.full_name] = {
-                method.name: Method(method, services[each.name], guard).handler() for method in each.methods
+        self._guard, self._public = guard, Public()
+        self._grpc = grpc.aio.server(options=[*_OPTIONS.items()])
+        by_service = self._public.handlers()
+        for service in wire.SERVICES:
+            by_service[service.full_name] = {
+                method.name: handlers.handler(Method(method), getattr(services[service.name], method.name))
+                for method in service.methods
             }
-        for name, own in handlers.items():
-            # A registered method has its own queue in gRPC, so a health check waits behind no search.
-            self._grpc.add_registered_method_handlers(name, own)
+        for name, by_method in by_service.items():
+            self._grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, by_method)])
+            # Where gRPC supports it, each method then has its own queue, and none waits behind searches.
+            self._grpc.add_registered_method_handlers(name, by_method)
         try:
             if certificate:
                 port = self._grpc.add_secure_port(address, certificate.credentials())
@@ -86,33 +63,19 @@ class Server:
         except RuntimeError:
             raise UnavailableError(f"cannot listen on {address}; is another server there?") from None
         self.address = f"{address.rpartition(':')[0]}:{port}"
-        self._grpc.start()
 
-    def _public_handlers(self) -> dict[str, dict[str, Any]]:
-        def check(requests: Iterator[Any], context: Any) -> Iterator[Any]:
-            with suppress(StopIteration):
-                yield self._health.Check(next(requests), context)
+    async def start(self) -> None:
+        await self._public.report_serving()
+        await self._grpc.start()
 
-        def watch(requests: Iterator[Any], context: Any) -> Iterator[Any]:
-            with suppress(StopIteration):
-                yield from self._health.Watch(next(requests), context)
+    async def wait_for_termination(self) -> None:
+        await self._grpc.wait_for_termination()
 
-        names = [*(each.full_name for each in wire.SERVICES), health.SERVICE_NAME, reflection.SERVICE_NAME]
-        public, describe = _Public(), reflection.ReflectionServicer(names).ServerReflectionInfo
-        return {
-            health.SERVICE_NAME: {
-                "Check": public.handler(health_pb2.HealthCheckRequest, check),
-                "Watch": public.handler(health_pb2.HealthCheckRequest, watch),
-            },
-            reflection.SERVICE_NAME: {
-                "ServerReflectionInfo": public.handler(reflection_pb2.ServerReflectionRequest, describe)
-            },
-        }
-
-    def stop(self, grace_s: float) -> None:
+    async def stop(self, grace_s: float) -> None:
         """Take no more calls, and give those in hand so long to finish."""
-        self._health.enter_graceful_shutdown()
-        stopped = self._grpc.stop(grace_s)
-        while not stopped.wait(0.05):
+        await self._public.report_stopping()
+        stopping = asyncio.ensure_future(self._grpc.stop(grace_s))
+        while not stopping.done():
             self._guard.end_stalled(stopping=True)
-        self._workers.shutdown()
+            await asyncio.wait([stopping], timeout=0.05)
+        await self._guard.drained()

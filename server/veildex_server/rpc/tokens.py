@@ -4,7 +4,7 @@ import hashlib
 import json
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from veildex.errors import (
     AlreadyExistsError,
     AuthenticationError,
     DamageError,
+    FolderError,
     InvalidInputError,
     NotFoundError,
     StateError,
@@ -22,12 +23,14 @@ from veildex.errors import (
 from veildex.output import private_file
 from veildex.v1 import token_pb2 as pb
 from veildex_server.rpc.access import ADMIN, ROLES
+from veildex_server.rpc.caller import Caller
 from veildex_server.rpc.capacity import Rate
-from veildex_server.storage import disk
 
 FILE_NAME = "tokens.json"
 ADMIN_FILE_NAME = "admin.token"
+REVOKED_FILE_NAME = "revoked-tokens.txt"
 _FIRST_NAME = "admin"
+_FINGERPRINT_DIGITS = 16  # of a secret's hash, by which the audit log names it
 _TOKENS_MAX = 10_000
 _PROBES_PER_S_DEFAULT = 1000
 _LISTING_BYTES_MAX = limits.MESSAGE_BYTES_MAX // 2  # so that one message lists them all
@@ -72,26 +75,47 @@ def _minted(asked: pb.Token) -> tuple[str, dict[str, Token]]:
     return secret, {_hash(secret): Token(_checked(asked))}
 
 
+def _manages_tokens(tokens: Iterable[Token]) -> bool:
+    return any(token.role == ADMIN and token.galleries is None for token in tokens)
+
+
+def _read(folder: Path) -> dict[str, Token]:
+    """Without those that a restore has found to be revoked since the file was written."""
+    path, revoked_path = folder / FILE_NAME, folder / REVOKED_FILE_NAME
+    try:
+        stored = json.loads(path.read_bytes()).items() if path.exists() else ()
+        revoked = set(revoked_path.read_text().split()) if revoked_path.exists() else set()
+        return {
+            key: Token(json_format.ParseDict(values, pb.Token()))
+            for key, values in stored
+            if key[:_FINGERPRINT_DIGITS] not in revoked
+        }
+    except OSError as error:
+        raise FolderError(f"cannot read the tokens in {folder}: {error.strerror}") from None
+    except (ValueError, AttributeError, TypeError, json_format.Error):
+        raise DamageError(
+            f"{path} is damaged; put back a copy, or remove it and create the tokens again"
+        ) from None
+
+
+def keep_revoked(folder: Path, fingerprints: Iterable[str]) -> None:
+    """Make these secrets useless in a folder, whichever file of tokens is copied into it."""
+    with private_file(folder / REVOKED_FILE_NAME, text=True, overwrite=True) as file:
+        file.writelines(f"{fingerprint}\n" for fingerprint in fingerprints)
+
+
 class Tokens:
     """Of a data folder whose lock is held. The first use of a folder makes the token `admin`."""
 
     def __init__(self, folder: Path) -> None:
         self._path, self._admin_path = folder / FILE_NAME, folder / ADMIN_FILE_NAME
-        self._by_hash: dict[str, Token] = {}  # replaced whole, so that calls read it with no lock
+        self._by_hash = _read(folder)  # replaced whole, so that calls read it with no lock
         self._changing = threading.Lock()
-        if not self._path.exists():
+        tokens = self._by_hash.values()
+        if not _manages_tokens(tokens) and all(token.name != _FIRST_NAME for token in tokens):
             secret, first = _minted(pb.Token(name=_FIRST_NAME, role=ADMIN, all_galleries=True))
             self._write_admin(secret)
-            self._commit(first)
-            return
-        try:
-            with disk.clear_errors(folder):
-                stored = json.loads(self._path.read_bytes()).items()
-            self._by_hash = {key: Token(json_format.ParseDict(each, pb.Token())) for key, each in stored}
-        except (ValueError, AttributeError, TypeError, json_format.Error):
-            raise DamageError(
-                f"{self._path} is damaged; put back a copy, or remove it and create the tokens again"
-            ) from None
+            self._commit(self._by_hash | first)
 
     def authenticate(self, authorization: str) -> Token:
         token = self._by_hash.get(_hash(authorization[7:]))
@@ -105,13 +129,16 @@ class Tokens:
         with private_file(self._admin_path, text=True, overwrite=True) as file:
             file.write(f"{secret}\n")
 
-    def _commit(self, by_hash: dict[str, Token]) -> None:
+    def _commit(self, by_hash: dict[str, Token]) -> list[str]:
+        """Returns the fingerprints of the secrets that it revokes."""
         stored = {key: json_format.MessageToDict(token.message) for key, token in by_hash.items()}
         with private_file(self._path, text=True, overwrite=True) as file:
             json.dump(stored, file, indent=1)
         before, self._by_hash = self._by_hash, by_hash
-        for key in before.keys() - by_hash.keys():
+        revoked = before.keys() - by_hash.keys()
+        for key in revoked:
             before[key].revoked = True
+        return [key[:_FINGERPRINT_DIGITS] for key in revoked]
 
     def _split(self, name: str) -> tuple[Token, dict[str, Token]]:
         """The named token, and all the others."""
@@ -121,9 +148,7 @@ class Tokens:
                 return token, {other: each for other, each in self._by_hash.items() if other != key}
         raise NotFoundError(f"there is no token {name!r}")
 
-    def CreateToken(
-        self, request: pb.CreateTokenRequest, check: Callable[[], None]
-    ) -> pb.CreateTokenResponse:
+    def CreateToken(self, request: pb.CreateTokenRequest, caller: Caller) -> pb.CreateTokenResponse:
         with self._changing:
             secret, new = _minted(request.token)
             messages = [token.message for token in (self._by_hash | new).values()]
@@ -134,37 +159,35 @@ class Tokens:
             limits.within("the number of tokens", len(messages), 1, _TOKENS_MAX)
             size = sum(each.ByteSize() for each in messages)
             limits.within("the bytes of all tokens' names and galleries", size, 0, _LISTING_BYTES_MAX)
-            check()
+            caller.check()
             self._commit(self._by_hash | new)
+        made = messages[-1]
+        caller.did(target=made.name, role=made.role, galleries=made.galleries[:] or None)
         return pb.CreateTokenResponse(secret=secret)
 
-    def ListTokens(self, request: pb.ListTokensRequest, check: Callable[[], None]) -> pb.ListTokensResponse:
+    def ListTokens(self, request: pb.ListTokensRequest, caller: Caller) -> pb.ListTokensResponse:
         messages = (token.message for token in self._by_hash.values())
         return pb.ListTokensResponse(tokens=sorted(messages, key=lambda each: each.name))
 
-    def RotateToken(
-        self, request: pb.RotateTokenRequest, check: Callable[[], None]
-    ) -> pb.RotateTokenResponse:
+    def RotateToken(self, request: pb.RotateTokenRequest, caller: Caller) -> pb.RotateTokenResponse:
         with self._changing:
             old, others = self._split(request.name)
             secret, new = _minted(old.message)
-            check()
-            self._commit(others | new)
+            caller.check()
+            caller.did(target=old.name, revoked=self._commit(others | new)[0])
             if old.name == _FIRST_NAME and self._admin_path.exists():
                 self._write_admin(secret)
         return pb.RotateTokenResponse(secret=secret)
 
-    def RevokeToken(
-        self, request: pb.RevokeTokenRequest, check: Callable[[], None]
-    ) -> pb.RevokeTokenResponse:
+    def RevokeToken(self, request: pb.RevokeTokenRequest, caller: Caller) -> pb.RevokeTokenResponse:
         with self._changing:
             old, others = self._split(request.name)
-            if not any(each.role == ADMIN and each.galleries is None for each in others.values()):
+            if not _manages_tokens(others.values()):
                 raise StateError(
                     f"{old.name!r} is the last token that can manage tokens; rotate it, or create another"
                 )
-            check()
-            self._commit(others)
+            caller.check()
+            caller.did(target=old.name, revoked=self._commit(others)[0])
             if old.name == _FIRST_NAME:
                 self._admin_path.unlink(missing_ok=True)
         return pb.RevokeTokenResponse()

@@ -1,72 +1,119 @@
 """Backup files: a run of bundles with the live rows of every gallery, and no index.
 
-The first bundle describes the galleries, each later one has some rows, and the last counts them all.
+The first bundle describes the galleries, each later one has some rows or a calibration's strangers, and
+the last counts them all.
 """
 
 import mmap
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from veildex.errors import DamageError, FolderError, InputFileError
-from veildex_server.storage import blocks, bundle, check, disk, manifest
+from veildex.errors import DamageError, InputFileError
+from veildex_server.kernels.jit import Words
+from veildex_server.storage import blocks, bundle, check, manifest, strangers
 from veildex_server.storage.damage import naming, require
 from veildex_server.storage.draft import Draft
 from veildex_server.storage.rows import Rows
-from veildex_server.storage.state import State
-from veildex_server.storage.store import Store
+from veildex_server.storage.segment import copying
+from veildex_server.storage.state import Gallery, State
 
 _PIECE_BYTES = 1 << 21
+_TIME_MAX = 1 << 36  # in Unix seconds: far off, but a date that Python can show
 
-_Parts = dict[tuple[str, int], list[Rows]]  # by gallery and collection
+
+@dataclass
+class Backup:
+    """A backup that has been verified. Its rows view the file."""
+
+    refusal: str  # how an error about it begins
+    state: State  # the galleries, without their rows
+    made_at: float | None  # in Unix seconds; format 1 did not record it
+    missing: list[str]  # the damaged galleries that were left out
+    rows: dict[tuple[str, int], list[Rows]] = field(default_factory=lambda: defaultdict(list))
+    strangers: dict[str, Words] = field(default_factory=dict)
 
 
-def stream(state: State) -> Iterator[bytes]:
-    galleries = [state.gallery(name) for name in sorted(state.galleries)]  # Raises for a damaged one.
-    facts = {"version": manifest.FORMAT_VERSION, "next_enrolment": state.next_enrolment}
-    yield _padded(bundle.pack(facts | {"galleries": [manifest.describe(each) for each in galleries]}, {}))
-    for gallery in galleries:
-        for place, segment in gallery.segments():
-            for rows in segment.live_pieces(_PIECE_BYTES // gallery.collections[place].format.row_bytes):
-                yield _padded(bundle.pack({"gallery": gallery.name, "collection": place}, rows.sections()))
-    yield bundle.pack({"rows": sum(gallery.templates for gallery in galleries)}, {})
+def damaged_galleries(state: State) -> list[str]:
+    """Those known to be damaged, and those whose mapped files have rotted since they were verified."""
+    names = []
+    for name, gallery in sorted(state.galleries.items()):
+        try:
+            with copying(segment for _, segment in gallery.segments()):
+                require(not gallery.damage)
+        except DamageError:
+            names.append(name)
+    return names
+
+
+def _bundles_of(gallery: Gallery) -> Iterator[bytes]:
+    for index, segment in gallery.segments():
+        for rows in segment.live_pieces(_PIECE_BYTES // gallery.collections[index].format.row_bytes):
+            yield bundle.pack({"gallery": gallery.name, "collection": index}, rows.sections())
+    if kept := gallery.collections[0].strangers:
+        yield bundle.pack({"strangers_of": gallery.name}, {"templates": kept.words})
 
 
 def _padded(data: bytes) -> bytes:
     return data + bytes(-len(data) % 8)
 
 
-def _parse(data: memoryview) -> tuple[State, _Parts]:
-    """Verify a whole backup. The galleries come back without their rows."""
-    bundles, offset = list[bundle.Bundle](), 0
+def stream(state: State, made_at: float, missing: Sequence[str] = ()) -> Iterator[bytes]:
+    """The file's bytes. A damaged gallery that is not among `missing` raises."""
+    galleries = [state.gallery(name) for name in sorted(state.galleries) if name not in missing]
+    facts = {
+        "version": manifest.FORMAT_VERSION,
+        "made_at": made_at,
+        "next_enrolment": state.next_enrolment,
+        "galleries": [manifest.describe(gallery) for gallery in galleries],
+        "missing": missing,
+    }
+    yield _padded(bundle.pack(facts, {}))
+    for gallery in galleries:
+        yield from map(_padded, _bundles_of(gallery))
+    totals = {
+        "rows": sum(gallery.templates for gallery in galleries),
+        "strangers": sum(len(kept.words) for each in galleries if (kept := each.collections[0].strangers)),
+    }
+    yield bundle.pack(totals, {})
+
+
+def _parse(data: memoryview, refusal: str) -> Backup:
+    bundles: list[bundle.Bundle] = []
+    offset = 0
     while offset < len(data) or not bundles:
         bundles.append(bundle.read(data[offset:]))
         offset += bundles[-1].size + -bundles[-1].size % 8
-    require("galleries" in bundles[0].facts, "is not a veildex backup")
-    manifest.require_known_version(bundles[0].facts["version"], "the backup")
-    require("rows" in bundles[-1].facts, "is cut short")
-    galleries = {each["name"]: manifest.from_description(each) for each in bundles[0].facts["galleries"]}
-    parts: _Parts = defaultdict(list)
-    for facts, sections, _, _ in bundles[1:-1]:
-        collections = galleries[facts["gallery"]].collections
-        place = manifest.whole(facts["collection"], 0, len(collections) - 1)
-        parts[facts["gallery"], place].append(Rows.from_sections(sections, collections[place].format.bits))
-    count = sum(len(rows) for each in parts.values() for rows in each)
-    require(count == bundles[-1].facts["rows"], "lacks some of its rows")
-    return State(galleries, manifest.whole(bundles[0].facts["next_enrolment"], 1)), parts
+    header, totals = bundles[0].facts, bundles[-1].facts
+    require("galleries" in header, "is not a veildex backup")
+    manifest.require_known_version(header["version"], "the backup")
+    require("rows" in totals, "is cut short")
+    galleries = {each["name"]: manifest.from_description(each) for each in header["galleries"]}
+    state = State(galleries, manifest.whole(header["next_enrolment"], 1, 1 << 61))
+    made_at = header.get("made_at")
+    require(made_at is None or 0 <= made_at < _TIME_MAX)
+    backup = Backup(refusal, state, made_at, [str(name) for name in header.get("missing", ())])
+
+    for piece in bundles[1:-1]:
+        if "strangers_of" in piece.facts:
+            name = piece.facts["strangers_of"]
+            backup.strangers[name] = strangers.words_in(piece, galleries[name].collections[0].format)
+        else:
+            name = piece.facts["gallery"]
+            collections = galleries[name].collections
+            index = manifest.whole(piece.facts["collection"], 0, len(collections) - 1)
+            backup.rows[name, index].append(
+                Rows.from_sections(piece.sections, collections[index].format.bits)
+            )
+    rows = sum(len(piece) for pieces in backup.rows.values() for piece in pieces)
+    require(rows == totals["rows"], "lacks some of its rows")
+    require(sum(map(len, backup.strangers.values())) == totals.get("strangers", 0), "lacks some of its rows")
+    return backup
 
 
-def _fill(draft: Draft, parts: _Parts) -> None:
-    for (name, place), pieces in parts.items():
-        capacity = blocks.capacity(draft.state.gallery(name).collections[place].format)
-        step = max(capacity // max(map(len, pieces)), 1)
-        for at in range(0, len(pieces), step):
-            draft.mutate(draft.state.gallery(name), add=[(place, rows) for rows in pieces[at : at + step]])
-
-
-def restore(path: Path, folder: Path) -> None:
-    """Fill an unused data folder from a backup, whole or not at all."""
+def read(path: Path) -> Backup:
+    """Verify a whole backup."""
     try:
         with path.open("rb") as file:
             data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if path.stat().st_size else b""
@@ -74,16 +121,22 @@ def restore(path: Path, folder: Path) -> None:
         raise InputFileError(f"cannot read {path}: {error.strerror}") from None
     refusal = f"nothing was restored: the backup {path}"
     with naming(refusal):
-        state, parts = _parse(memoryview(data))
-    with closing(Store(folder)) as store, disk.clear_errors(folder):
-        if store.state.galleries or store.state.next_enrolment > 1:
-            raise FolderError(f"{folder} has been used as a data folder; restore into a new one")
-        draft = store.draft(state)
-        try:
-            _fill(draft, parts)
-            for name, gallery in draft.state.galleries.items():
-                for problem in check.row_problems(gallery, state.next_enrolment):
-                    raise DamageError(f"{refusal} is malformed in gallery {name!r}: {problem}")
-            store.commit([draft])
-        finally:
-            store.discard([draft])
+        return _parse(memoryview(data), refusal)
+
+
+def fill(draft: Draft, backup: Backup) -> None:
+    """Give a backup's rows to a draft of its state."""
+    for (name, index), pieces in backup.rows.items():
+        capacity = blocks.capacity(draft.state.gallery(name).collections[index].format)
+        step = max(capacity // max(map(len, pieces)), 1)
+        for first in range(0, len(pieces), step):
+            draft.mutate(
+                draft.state.gallery(name), add=[(index, rows) for rows in pieces[first : first + step]]
+            )
+    for name, words in backup.strangers.items():
+        gallery = draft.state.gallery(name)
+        kept = draft.keep_strangers(words, gallery.collections[0].format)
+        draft.put(gallery.with_collection(0, replace(gallery.collections[0], strangers=kept)))
+    for name, gallery in draft.state.galleries.items():
+        for problem in check.row_problems(gallery, backup.state.next_enrolment):
+            raise DamageError(f"{backup.refusal} is malformed in gallery {name!r}: {problem}")

@@ -4,7 +4,6 @@ A block has its rows sorted by bin, their bit planes, its own sorted table of su
 gallery has trees, their leaf lists. Its bins and tree nodes are kept in the catalog.
 """
 
-import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from veildex_server.kernels.patterns import most_frequent
 from veildex_server.kernels.texts import order_by
 from veildex_server.storage import bundle, disk
 from veildex_server.storage.damage import require
+from veildex_server.storage.mapping import FileMap
 from veildex_server.storage.rows import COLUMNS, Rows
 from veildex_server.storage.segment import Block, Segment, Tree, file_name
 from veildex_server.storage.texts import Texts
@@ -29,7 +29,7 @@ _TEMPLATE_BYTES_MAX = 1 << 32
 _TREES_MAX = 32
 _TREES_AT_ONCE = 4  # Each takes four bytes a row while it is planted.
 _LEAF_ROWS = 16
-_MAPPED_BYTES_MIN = 1 << 18  # A map holds a file descriptor, which a small block does not deserve.
+_MAPPED_BYTES_MIN = 1 << 18  # A process may have only so many maps, so a small block is read into memory.
 # The rest is copied into memory, so that rot under the map can neither rename a row nor misdirect a kernel.
 _MAPPED_SECTIONS = ("templates", "planes", "leaves")
 _PIECE_BYTES = 1 << 22
@@ -135,10 +135,8 @@ def _tree(arrays: Mapping[str, NDArray[Any]], nodes: Codes, format: TemplateForm
 def read(folder: Path, number: int, format: TemplateFormat, bins: Codes, nodes: Codes) -> Segment:
     """Verify a block and view it. `bins` is its patterns, then where each starts, then the row count."""
     path = folder / file_name(number, is_block=True)
-    with path.open("rb") as file:
-        large = path.stat().st_size >= _MAPPED_BYTES_MIN
-        mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if large else None
-        stored = bundle.read(memoryview(file.read() if mapping is None else mapping))
+    mapping = FileMap(path) if path.stat().st_size >= _MAPPED_BYTES_MIN else None
+    stored = bundle.read(mapping.data if mapping else memoryview(path.read_bytes()))
     arrays = {
         name: array if mapping is None or name in _MAPPED_SECTIONS else array.copy()
         for name, array in stored.sections.items()

@@ -4,6 +4,7 @@ Only one thread uses it at a time. What the values mean is the business of `mani
 """
 
 import os
+import resource
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
@@ -22,8 +23,11 @@ _CHECKSUM_BYTES = 8
 
 
 def _open(path: Path) -> lmdb.Environment:
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
+    # Under a limit, an erasure's two catalogs must leave room for the blocks.
+    map_bytes = _MAP_BYTES if address_space == resource.RLIM_INFINITY else min(_MAP_BYTES, address_space // 8)
     # The folder's own lock keeps other processes out, so LMDB needs no lock file and no reader table.
-    return lmdb.open(str(path), map_size=_MAP_BYTES, subdir=False, lock=False, mode=0o600, lib_version=0)
+    return lmdb.open(str(path), map_size=map_bytes, subdir=False, lock=False, mode=0o600, lib_version=0)
 
 
 def _checksum(key: bytes, value: bytes) -> bytes:

@@ -9,7 +9,7 @@ from veildex.templates import TemplateFormat
 from veildex_server.kernels.jit import Codes, Words
 from veildex_server.kernels.patterns import most_frequent
 from veildex_server.storage import blocks
-from veildex_server.storage.rows import DETAILS
+from veildex_server.storage.details import DETAIL_COLUMNS
 from veildex_server.storage.segment import Segment
 from veildex_server.storage.state import Gallery, distinct_subjects
 from veildex_server.storage.texts import Texts
@@ -51,9 +51,9 @@ def _are_attributes(text: str) -> bool:
 
 
 def problems(gallery: Gallery, next_enrolment: int) -> Iterator[str]:
-    for place, segment in gallery.segments():
+    for index, segment in gallery.segments():
         if segment.block:
-            found = _block_problems(segment, gallery.collections[place].format, gallery.pattern_bits)
+            found = _block_problems(segment, gallery.collections[index].format, gallery.pattern_bits)
             yield from (f"{segment.file_name} {problem}" for problem in found)
     yield from row_problems(gallery, next_enrolment)
 
@@ -73,7 +73,7 @@ def row_problems(gallery: Gallery, next_enrolment: int) -> Iterator[str]:
     enrolments = np.sort(np.concatenate([rows.enrolments for rows in live]))
     if enrolments[0] < 1 or enrolments[-1] >= next_enrolment or not np.diff(enrolments).all():
         yield "an enrolment id is used twice, or could be"
-    for name in DETAILS:
+    for name in DETAIL_COLUMNS:
         codes = Texts.concatenate([getattr(rows, name) for rows in live]).canonical().codes
         settled = np.empty(subjects.entries, np.uint32)
         settled[subjects.codes] = codes

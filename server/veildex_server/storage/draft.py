@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from veildex_server.kernels.jit import Ints
-from veildex_server.storage import blocks, tails
+from veildex.templates import TemplateFormat
+from veildex_server.kernels.jit import Ints, Words
+from veildex_server.storage import blocks, strangers, tails
+from veildex_server.storage.mapping import FileMap
 from veildex_server.storage.rows import Rows
 from veildex_server.storage.segment import Segment
-from veildex_server.storage.state import Collection, Found, Gallery, State
+from veildex_server.storage.state import Collection, Gallery, Selection, State
 
 
 class Append(NamedTuple):
@@ -25,8 +27,9 @@ class Draft:
     def __init__(self, state: State, folder: Path, next_number: Callable[[], int]) -> None:
         self.state = state
         self.appends: list[Append] = []
-        self.new_files: list[str] = []
-        self.receipts: dict[bytes, bytes] = {}  # the catalog's records of request ids
+        self.new_files: dict[str, FileMap | None] = {}  # by name, each with its map
+        self.receipts: dict[bytes, bytes] = {}  # the answers to requests, by their keys
+        self.archived_receipts: list[bytes] = []  # keys that the catalog no longer needs
         self.adds_rows = False
         self._folder, self._next_number = folder, next_number
 
@@ -34,9 +37,9 @@ class Draft:
         self.state = self.state.with_gallery(gallery)
 
     def drop(self, name: str) -> None:
-        self.state = replace(
-            self.state, galleries={n: g for n, g in self.state.galleries.items() if n != name}
-        )
+        others = dict(self.state.galleries)
+        del others[name]
+        self.state = replace(self.state, galleries=others)
         self.owe_erasure()
 
     def owe_erasure(self) -> None:
@@ -48,31 +51,40 @@ class Draft:
         self.state = replace(self.state, next_enrolment=first + count)
         return np.arange(first, first + count)
 
+    def keep_strangers(self, words: Words, format: TemplateFormat) -> strangers.Strangers:
+        """Write their file, for a collection to name."""
+        self.adds_rows = True
+        kept = strangers.write(self._folder, self._next_number(), words, format)
+        self.new_files[kept.file_name] = None
+        return kept
+
     def mutate(
         self,
         gallery: Gallery,
         *,
-        kill: Iterable[Found] = (),
+        kill: Iterable[Selection] = (),
         add: Iterable[tuple[int, Rows]] = (),
         subjects: int = 0,
     ) -> None:
-        """The one change to a gallery's rows: some die, and others join the collection at a given place.
+        """The one change to a gallery's rows: some die, and others join the collection with a given index.
 
         `kill` names each segment at most once. `subjects` is what the number of subjects gains.
         """
         collections = list(gallery.collections)
-        for found in kill:
-            if len(found.at):
-                survivor = found.segment.killing(found.at)
-                collections[found.collection] = collections[found.collection].with_segments(
-                    [survivor], [survivor]
+        for dying in kill:
+            if len(dying.positions):
+                survivor = [dying.segment.killing(dying.positions)]
+                collections[dying.collection] = collections[dying.collection].with_segments(
+                    survivor, survivor
                 )
                 self.owe_erasure()
-        added = [(place, rows) for place, rows in add if len(rows)]
-        for place in {place for place, _ in added}:
-            parts = [rows for own, rows in added if own == place]
-            segment = self._store(gallery, collections[place], parts)
-            collections[place] = collections[place].with_segments([segment], [segment])
+        added: dict[int, list[Rows]] = {}
+        for index, rows in add:
+            if len(rows):
+                added.setdefault(index, []).append(rows)
+        for index, parts in added.items():
+            segment = [self._store(gallery, collections[index], parts)]
+            collections[index] = collections[index].with_segments(segment, segment)
         self.put(replace(gallery, collections=tuple(collections), subjects=gallery.subjects + subjects))
 
     def _store(self, gallery: Gallery, collection: Collection, parts: Sequence[Rows]) -> Segment:
@@ -81,7 +93,7 @@ class Draft:
         if sum(map(len, parts)) >= tails.capacity(format):
             # Trees take far longer than the rest, so compaction adds them after the commit.
             block = blocks.write(self._folder, self._next_number(), parts, format, pattern_bits, tree=False)
-            self.new_files.append(block.file_name)
+            self.new_files[block.file_name] = block.mapping
             return block
         rows = parts[0] if len(parts) == 1 else Rows.concatenate([part.detached() for part in parts])
         before = next((segment for segment in collection.segments if segment.appendable), None)
@@ -90,5 +102,5 @@ class Draft:
         )
         self.appends.append(Append(tail.file_name, tail.size_bytes - len(record), record))
         if before is None:
-            self.new_files.append(tail.file_name)
+            self.new_files[tail.file_name] = None
         return tail

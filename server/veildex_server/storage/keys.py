@@ -9,7 +9,8 @@ key and the rest of the value. Nothing personal belongs here: LMDB cannot erase.
     "s" number u64, "b"              a block's bins: its patterns, the first row of each, its row count (u32)
     "s" number u64, "d", page u32    4,096 bytes of the bitmap of a segment's dead rows
     "s" number u64, "t", tree u32    the nodes of one of a block's trees (u32)
-    "r" hash of a request id         when it was written (f64), its fingerprint (4 bytes), its answer
+    "q" commit u64                   the receipts of that commit's requests, until they are archived
+    "r" hash of a request id         one receipt, as format 1 kept them
 """
 
 import struct
@@ -17,7 +18,8 @@ import struct
 META = b"m"
 GALLERIES = b"g"
 SEGMENTS = b"s"
-REQUESTS = b"r"
+RECEIPTS = b"q"
+FORMAT_1_RECEIPT = b"r"
 
 
 def gallery(name: str) -> bytes:
@@ -48,5 +50,5 @@ def nodes(number: int, tree: int) -> bytes:
     return segment(number) + struct.pack(">cI", b"t", tree)
 
 
-def request(id_hash: bytes) -> bytes:
-    return REQUESTS + id_hash
+def receipts(commit: int) -> bytes:
+    return RECEIPTS + struct.pack(">Q", commit)

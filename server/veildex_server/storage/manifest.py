@@ -1,7 +1,7 @@
 """Translate between snapshots and the catalog's values: write what differs, and load what is named."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,13 @@ import numpy as np
 from veildex import limits
 from veildex.errors import DamageError, FolderError
 from veildex.templates import TemplateFormat
-from veildex_server.storage import blocks, keys, tails
+from veildex_server.storage import blocks, keys, strangers, tails
 from veildex_server.storage.catalog import verified
 from veildex_server.storage.damage import naming, require
 from veildex_server.storage.segment import Segment, bitmap, file_name
 from veildex_server.storage.state import Calibration, Collection, Gallery, State
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DEAD_PAGE_BYTES = 4096
 
 Stored = Mapping[bytes, bytes]  # the catalog's values, not yet verified
@@ -61,18 +61,21 @@ def describe(gallery: Gallery) -> dict[str, Any]:
         {"format": each.format.to_dict(), "threshold": each.threshold, "calibration": each.calibration}
         for each in gallery.collections
     ]
-    return {name: getattr(gallery, name) for name in ("name", "pattern_bits", "tree", "subjects")} | {
-        "collections": collections
-    }
+    settings = {name: getattr(gallery, name) for name in ("name", "id", "pattern_bits", "tree", "subjects")}
+    return settings | {"collections": collections}
+
+
+def _calibration(values: Sequence[Any]) -> Calibration:
+    fpir, capacities = float(values[0]), [whole(each) for each in values[1]]
+    if len(values) == 2:  # Format 1 did not record the size. The first capacity is at least that.
+        return Calibration(fpir, capacities, capacities[0] if capacities else 1)
+    return Calibration(fpir, capacities, whole(values[2]), bool(values[3]))
 
 
 def _collection(values: Mapping[str, Any]) -> Collection:
     format, threshold = TemplateFormat.from_dict(values["format"]), values["threshold"]
     require(all(isinstance(value, int) for value in (format.per_subject, *format.parameters.values())))
-    calibration = None
-    if values["calibration"] is not None:
-        fpir, capacities = values["calibration"]
-        calibration = Calibration(float(fpir), [whole(each) for each in capacities])
+    calibration = None if values["calibration"] is None else _calibration(values["calibration"])
     return Collection(format, None if threshold is None else whole(threshold, 0, format.symbols), calibration)
 
 
@@ -80,12 +83,13 @@ def from_description(values: Mapping[str, Any]) -> Gallery:
     collections = tuple(map(_collection, values["collections"]))
     require(values["name"].isprintable() and len(collections) in (1, 2))
     pattern_bits = whole(values["pattern_bits"], 1, limits.PATTERN_BITS_MAX)
-    return Gallery(values["name"], pattern_bits, bool(values["tree"]), collections, whole(values["subjects"]))
+    subjects, id = whole(values["subjects"]), str(values.get("id", ""))
+    return Gallery(values["name"], pattern_bits, bool(values["tree"]), collections, subjects, id=id)
 
 
-def _entry(place: int, segment: Segment) -> dict[str, Any]:
+def _entry(collection: int, segment: Segment) -> dict[str, Any]:
     """What the catalog knows of a segment, and so what its file must turn out to hold."""
-    entry = {"collection": place, "number": segment.number, "bytes": segment.size_bytes}
+    entry = {"collection": collection, "number": segment.number, "bytes": segment.size_bytes}
     entry |= {"rows": len(segment.rows), "dead": segment.dead_count}
     if block := segment.block:
         entry |= {"checksum": block.checksum, "trees": len(block.tree.nodes) if block.tree else 0}
@@ -109,22 +113,27 @@ def _segments(gallery: Gallery | None) -> dict[int, Segment]:
     return {segment.number: segment for _, segment in gallery.segments()} if gallery else {}
 
 
-def changes(old: State, new: State) -> tuple[dict[bytes, bytes | None], list[Segment]]:
-    """The values that turn one state into the next, and the segments that it no longer has."""
+def _record(gallery: Gallery) -> bytes:
+    values = describe(gallery) | {"segments": [_entry(*each) for each in gallery.segments()]}
+    if kept := gallery.collections[0].strangers:  # The new format of a renewal cannot be calibrated.
+        values["strangers"] = {"number": kept.number, "checksum": kept.checksum}
+    return json.dumps(values).encode()
+
+
+def changes(old: State, new: State) -> tuple[dict[bytes, bytes | None], list[Segment | strangers.Strangers]]:
+    """The values that turn one state into the next, and the files that it no longer has."""
     values: dict[bytes, bytes | None] = {}
-    retired: list[Segment] = []
+    retired: list[Segment | strangers.Strangers] = []
     for name in old.galleries.keys() | new.galleries.keys():
         before, after = old.galleries.get(name), new.galleries.get(name)
         if after is before or (after and after.damage):  # Damage is found again at each start, or mended.
             continue
-        values[keys.gallery(name)] = None
-        if after:
-            entries = [_entry(*each) for each in after.segments()]
-            values[keys.gallery(name)] = json.dumps(describe(after) | {"segments": entries}).encode()
+        values[keys.gallery(name)] = _record(after) if after else None
         earlier = _segments(before)
         for number, segment in _segments(after).items():
-            values.update(_values(segment, earlier.pop(number, None)))
-        retired += earlier.values()
+            values.update(_values(segment, earlier.get(number)))
+        kept = {file.number for file in after.files()} if after else set()
+        retired += [file for file in before.files() if file.number not in kept] if before else []
     return values, retired
 
 
@@ -155,6 +164,15 @@ def _load_segment(
     return segment
 
 
+def _with_strangers(folder: Path, gallery: Gallery, entry: Mapping[str, Any]) -> Gallery:
+    with naming("its record"):
+        number, checksum = whole(entry["number"]), entry["checksum"]
+    with naming(strangers.file_name(number)):
+        kept = strangers.read(folder, number, gallery.collections[0].format)
+        require(kept.checksum == checksum, "does not agree with the catalog")
+    return gallery.with_collection(0, replace(gallery.collections[0], strangers=kept))
+
+
 def load_gallery(folder: Path, key: bytes, stored: Stored) -> Gallery:
     """Verify and open a gallery's files. If any is damaged, the gallery comes back empty and says so."""
     try:
@@ -170,6 +188,8 @@ def load_gallery(folder: Path, key: bytes, stored: Stored) -> Gallery:
             with naming(name):
                 segment = _load_segment(folder, entry, collection.format, gallery.pattern_bits, stored)
             gallery = gallery.with_collection(entry["collection"], collection.with_segments([], [segment]))
+        if "strangers" in values:
+            gallery = _with_strangers(folder, gallery, values["strangers"])
     except DamageError as error:
         return Gallery(keys.gallery_name(key), 0, False, (), damage=str(error))
     return gallery

@@ -10,12 +10,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from veildex import results
+from veildex.templates import TemplateFormat, Templates
 from veildex_server.kernels.jit import Bytes, Ints, Words
+from veildex_server.storage import details
 from veildex_server.storage.damage import require
 from veildex_server.storage.texts import Texts
 
-DETAILS = ("groups", "attributes", "suspended")
-COLUMNS = ("subjects", *DETAILS)
+COLUMNS = ("subjects", *details.DETAIL_COLUMNS)
 
 
 def to_words(packed: Bytes) -> Words:
@@ -31,27 +33,62 @@ def to_words(packed: Bytes) -> Words:
 @dataclass(frozen=True, slots=True)
 class Rows:
     source: Words  # The templates may fill gigabytes, so `take` only notes which of them are meant:
-    at: Ints | None  # each row's place in `source`, or None for all in order
+    positions: Ints | None  # of each row in `source`, or None for all in order
     enrolments: Ints
     subjects: Texts
-    groups: Texts  # "\n" before and after each name, or empty
-    attributes: Texts  # a JSON object, or empty
-    suspended: Texts  # "1" or empty
+    groups: Texts  # This and the rest are as `storage.details` encodes them.
+    attributes: Texts
+    suspended: Texts
 
     def __len__(self) -> int:
         return len(self.enrolments)
 
     def words(self, rows: NDArray[Any] | None = None) -> Words:
         """The templates of the given rows, or of all."""
-        at = self.at if rows is None else rows if self.at is None else self.at[rows]
-        return self.source if at is None else self.source.take(at, axis=0)
+        positions = self.positions if rows is None else self._in_source(rows)
+        return self.source if positions is None else self.source.take(positions, axis=0)
+
+    def _in_source(self, rows: NDArray[Any]) -> NDArray[Any]:
+        return rows if self.positions is None else self.positions[rows]
+
+    def details_of(self, row: int) -> details.Details:
+        return details.decode(self.groups[row], self.attributes[row], self.suspended[row])
+
+    def assigned(self, subject: str, new: details.Details) -> "Rows":
+        """The same templates and enrolment ids, all of one subject, with those details that are given."""
+        texts = {"subjects": subject, **details.encode(new)}
+        return self.with_columns(
+            {name: Texts.of([text]).take(self.enrolments) for name, text in texts.items()}
+        )
+
+    def with_columns(self, columns: Mapping[str, Texts]) -> "Rows":
+        merged = (columns[name] if name in columns else getattr(self, name) for name in COLUMNS)
+        return Rows(self.source, self.positions, self.enrolments, *merged)
+
+    def unpacked(self, format: TemplateFormat) -> results.Rows:
+        """Detached rows as the client's type. A column that is blank throughout is None."""
+
+        def values(column: Texts, decode: Callable[[str], Any]) -> list[Any] | None:
+            if column.is_blank:
+                return None
+            table = [decode(column.entry(code)) for code in range(column.entries)]
+            return [table[code] for code in column.codes.tolist()]
+
+        return results.Rows(
+            self.subjects.tolist(),
+            Templates(self.source.view(np.uint8)[:, : format.row_bytes], format),
+            values(self.groups, details.decode_groups),
+            values(self.attributes, details.decode_attributes),
+            values(self.suspended, bool),
+            self.enrolments.tolist(),
+        )
 
     def _columns(self, change: Callable[[Texts], Texts]) -> list[Texts]:
         return [change(getattr(self, name)) for name in COLUMNS]
 
     def take(self, rows: NDArray[Any]) -> "Rows":
-        at = rows if self.at is None else self.at[rows]
-        return Rows(self.source, at, self.enrolments[rows], *self._columns(lambda column: column.take(rows)))
+        columns = self._columns(lambda column: column.take(rows))
+        return Rows(self.source, self._in_source(rows), self.enrolments[rows], *columns)
 
     def detached(self) -> "Rows":
         """Holding nothing of any other row."""

@@ -3,7 +3,6 @@
 `blocks` and `tails` make the two kinds. Searching them is the business of `index`.
 """
 
-import mmap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -16,8 +15,9 @@ from numpy.typing import NDArray
 from veildex_server.kernels import texts as kernels
 from veildex_server.kernels.jit import Bytes, Codes, Ints, Words
 from veildex_server.kernels.machine import VECTOR_BYTES, VECTOR_LANES
-from veildex_server.storage import bundle
+from veildex_server.storage import bundle, details
 from veildex_server.storage.damage import naming, require
+from veildex_server.storage.mapping import FileMap
 from veildex_server.storage.rows import Rows
 from veildex_server.storage.texts import Texts
 
@@ -37,7 +37,7 @@ class Block(NamedTuple):
     planes: Words
     bin_starts: Codes  # the first row of each of the segment's patterns, and the row count
     tree: Tree | None
-    mapping: mmap.mmap | None
+    mapping: FileMap | None  # None if the block is small enough to be in memory
 
 
 def bitmap(count: int, start: Bytes | None = None) -> Bytes:
@@ -57,6 +57,7 @@ class Segment:
     patterns: Codes  # of each bin in a block, whose rows are sorted by bin; of each row in a tail
     block: Block | None = None
     appendable: bool = False
+    bundles: int = 1  # in the file: a tail has one for each write
     dead: Bytes | None = None  # a `bitmap`
     dead_count: int = 0
     memo: dict[Any, Any] = field(default_factory=dict)  # what was derived from the rows, dead or not
@@ -64,6 +65,10 @@ class Segment:
     @property
     def file_name(self) -> str:
         return file_name(self.number, is_block=self.block is not None)
+
+    @property
+    def mapping(self) -> FileMap | None:
+        return self.block.mapping if self.block else None
 
     @property
     def live_count(self) -> int:
@@ -89,16 +94,21 @@ class Segment:
             return np.arange(len(self.rows))
         return np.flatnonzero(np.unpackbits(~self.dead, count=len(self.rows), bitorder="little"))
 
+    def dead_rows(self) -> Ints:
+        if self.dead is None:
+            return np.arange(0)
+        return np.flatnonzero(np.unpackbits(self.dead, count=len(self.rows), bitorder="little"))
+
     def live_pieces(self, count: int) -> Iterator[Rows]:
         """The live rows, detached, up to `count` at a time. They are sound only if this ends unraised."""
         live = self.live_rows()
         with copying([self]):
-            for at in range(0, len(live), count):
-                yield self.rows.take(live[at : at + count]).detached()
+            for first in range(0, len(live), count):
+                yield self.rows.take(live[first : first + count]).detached()
 
     def in_groups(self, groups: Iterable[str], rows: NDArray[Any] | None = None) -> NDArray[np.bool_]:
         column = self.rows.groups if rows is None else self.rows.groups.take(rows)
-        found: NDArray[np.bool_] = np.logical_or.reduce([column.containing(f"\n{name}\n") for name in groups])
+        found: NDArray[np.bool_] = np.logical_or.reduce([details.in_group(column, name) for name in groups])
         return found
 
     def killing(self, rows: NDArray[Any]) -> "Segment":
@@ -109,9 +119,11 @@ class Segment:
 
     def locate(self, subjects: Texts) -> tuple[Ints, Ints]:
         """For each entry of a ranked column, the range of `by_subject` that has it."""
-        own = self.rows.subjects
-        codes = np.ascontiguousarray(own.codes)
-        return kernels.locate(own.offsets, own.data, codes, self.by_subject, subjects.offsets, subjects.data)
+        held = self.rows.subjects
+        codes = np.ascontiguousarray(held.codes)
+        return kernels.locate(
+            held.offsets, held.data, codes, self.by_subject, subjects.offsets, subjects.data
+        )
 
     def find(self, subjects: Texts) -> tuple[NDArray[Any], NDArray[Any]]:
         """The live rows of the entries of a ranked column, and the entry that each belongs to."""
@@ -128,14 +140,14 @@ class Segment:
 @contextmanager
 def copying(segments: Iterable[Segment]) -> Iterator[None]:
     """Raise if a mapped file has rotted by the end of a copy, which would give its rows a fresh checksum."""
-    maps = [(each, each.block.mapping) for each in segments if each.block and each.block.mapping is not None]
+    maps = [(each, each.mapping) for each in segments if each.mapping]
     for segment, mapping in maps:
         with naming(segment.file_name):
-            require(mapping.size() >= len(mapping), "is cut short")  # Reading on would be a bus error.
+            require(not mapping.is_cut_short(), "is cut short")
     yield
     for segment, mapping in maps:
         with naming(segment.file_name):
-            found = bundle.read(memoryview(mapping)).checksum
+            found = bundle.read(mapping.data).checksum
             require(segment.block and found == segment.block.checksum, "has been overwritten")
 
 

@@ -1,4 +1,4 @@
-"""Snapshots: all that is stored, at one moment. They never change, so a search holds one without a lock."""
+"""Snapshots: all that is stored, at one moment. They never change, so reading one takes no lock."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from veildex.errors import DamageError, GalleryNotFoundError
 from veildex.templates import TemplateFormat
+from veildex_server.kernels.jit import Ints, Words
 from veildex_server.storage.rows import Rows
 from veildex_server.storage.segment import Segment
+from veildex_server.storage.strangers import Strangers
 from veildex_server.storage.texts import Texts
 
 
@@ -19,6 +21,8 @@ class Calibration(NamedTuple):
     fpir: float
     # The most templates at which the threshold holds, then at which one less does, and so on.
     capacities: Sequence[int]
+    templates: int  # in the gallery when it was measured
+    inherited: bool = False  # It was measured under an earlier key, so the rate may not hold.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +33,7 @@ class Collection:
     threshold: int | None  # as set or calibrated; see `Gallery.thresholds`
     calibration: Calibration | None = None
     segments: tuple[Segment, ...] = ()
+    strangers: Strangers | None = None  # that the calibration kept
 
     @cached_property
     def live_count(self) -> int:
@@ -51,20 +56,28 @@ def distinct_subjects(segments: Iterable[Segment]) -> Texts:
     return Texts.concatenate(columns or [Texts.of([])]).canonical()
 
 
-class Found(NamedTuple):
+class Selection(NamedTuple):
     """Some live rows of one segment."""
 
-    collection: int  # its place in the gallery
+    collection: int  # its index in the gallery
     segment: Segment
-    at: NDArray[Any]
+    positions: NDArray[Any]  # of the rows in the segment
     owners: NDArray[Any]  # for each row, which of the subjects that were asked for it belongs to
 
     @property
     def rows(self) -> Rows:
-        return self.segment.rows.take(self.at)
+        return self.segment.rows.take(self.positions)
 
-    def where(self, chosen: NDArray[Any]) -> "Found":
-        return Found(self.collection, self.segment, self.at[chosen], self.owners[chosen])
+    @property
+    def words(self) -> Words:
+        return self.segment.rows.words(self.positions)
+
+    @property
+    def enrolments(self) -> Ints:
+        return self.segment.rows.enrolments.take(self.positions)
+
+    def where(self, chosen: NDArray[Any]) -> "Selection":
+        return Selection(self.collection, self.segment, self.positions[chosen], self.owners[chosen])
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +88,7 @@ class Gallery:
     collections: tuple[Collection, ...]  # one, or during a renewal the old and then the new
     subjects: int = 0
     damage: str = ""
+    id: str = ""  # Random, so that it tells this gallery from others of its name. Format 1 had none.
 
     @property
     def in_renewal(self) -> bool:
@@ -88,9 +102,14 @@ class Gallery:
     def template_bits(self) -> int:
         return sum(collection.live_count * collection.format.bits for collection in self.collections)
 
+    @cached_property
+    def memo(self) -> dict[Any, Any]:
+        """What searches have derived from this snapshot."""
+        return {}
+
     @property
     def disk_bytes(self) -> int:
-        return sum(segment.size_bytes for _, segment in self.segments())
+        return sum(file.size_bytes for file in self.files())
 
     @cached_property
     def thresholds(self) -> list[int | None]:
@@ -103,19 +122,25 @@ class Gallery:
         ]
 
     def segments(self) -> Iterator[tuple[int, Segment]]:
-        """Every segment, after its collection's place."""
-        for place, collection in enumerate(self.collections):
+        """Every segment, after its collection's index."""
+        for index, collection in enumerate(self.collections):
             for segment in collection.segments:
-                yield place, segment
+                yield index, segment
 
-    def find(self, subjects: Texts) -> list[Found]:
+    def files(self) -> Iterator[Segment | Strangers]:
+        for collection in self.collections:
+            yield from collection.segments
+            if collection.strangers:
+                yield collection.strangers
+
+    def find(self, subjects: Texts) -> list[Selection]:
         """The live rows of the entries of a ranked column."""
-        found = (Found(place, segment, *segment.find(subjects)) for place, segment in self.segments())
-        return [each for each in found if len(each.at)]
+        found = (Selection(index, segment, *segment.find(subjects)) for index, segment in self.segments())
+        return [each for each in found if len(each.positions)]
 
-    def with_collection(self, place: int, collection: Collection) -> "Gallery":
+    def with_collection(self, index: int, collection: Collection) -> "Gallery":
         collections = list(self.collections)
-        collections[place] = collection
+        collections[index] = collection
         return replace(self, collections=tuple(collections))
 
 

@@ -1,50 +1,58 @@
 """A data folder: open and recover it, commit drafts to it, and erase from it.
 
 Bytes first, then the commit: rows are synced to their files, and one LMDB commit makes them real.
-A file that the catalog does not name is garbage. `state` may be read by any thread; the methods that
-write belong to one.
+A file that the catalog does not name is garbage. The methods that write belong to one thread. Any thread
+may read settings and counts from `state`; to read templates it holds a lease, by `with store.snapshot()`.
 """
 
 import contextlib
 import fcntl
 import itertools
-import mmap
 import os
 import re
-import struct
-import time
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import lmdb
 
 from veildex.errors import DamageError, DiskFullError, FolderError, StorageError
-from veildex_server.storage import catalog, disk, keys, manifest, tails
+from veildex_server.storage import catalog, disk, keys, manifest, receipts, tails
 from veildex_server.storage.damage import naming, require
 from veildex_server.storage.draft import Draft
+from veildex_server.storage.leases import Leases
+from veildex_server.storage.segment import Segment
 from veildex_server.storage.state import Gallery, State
+from veildex_server.storage.strangers import Strangers
 
-_SEGMENT_FILE = re.compile(r"(\d{10,})\.(block|tail)")
+_DATA_FILE = re.compile(r"(\d{10,})\.(block|tail|strangers)")
 _RESERVE_BYTES = 1 << 20  # given up when the disk is full, so that deleting still works
-_RECEIPT_LIFE_S = 24 * 3600
-_RECEIPT_TIME = struct.Struct("<d")
 _WITNESS = b"lock"  # LMDB falls back in silence on its last commit but one, so the lock file notes the last.
 _UNKNOWN = "the disk failed during a write, whose outcome is unknown; restart veildex"
 
 
-def _unexpired(key: bytes, stored: bytes) -> bytes | None:
-    with naming("the record of this request id"):
-        value = catalog.verified(key, stored)
-    expired = _RECEIPT_TIME.unpack_from(value)[0] < time.time() - _RECEIPT_LIFE_S
-    return None if expired else value[_RECEIPT_TIME.size :]
+class _Snapshot:
+    """A lease as a context manager. It is a class because every search takes one."""
+
+    __slots__ = ("_era", "_store")
+
+    def __init__(self, store: "Store") -> None:
+        self._store = store
+
+    def __enter__(self) -> State:
+        self._era = self._store.leases.take()
+        return self._store.state
+
+    def __exit__(self, *exception: object) -> None:
+        self._store.leases.give_back(self._era)
 
 
 class Store:
+    state: State
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.retired_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()  # unlinked, but in old snapshots
+        self.leases = Leases()
         self._has_reserve = False
         self._failure = ""
         with contextlib.ExitStack() as resources:
@@ -63,8 +71,17 @@ class Store:
             self._resources = resources.pop_all()
 
     def close(self) -> None:
+        files = [file for gallery in self.state.galleries.values() for file in gallery.files()]
         self.state = State()
+        self._retire(files)
         self._resources.close()
+
+    def snapshot(self) -> _Snapshot:
+        """The current state, whose files stay readable until the `with` block ends."""
+        return _Snapshot(self)
+
+    def _retire(self, files: Iterable[Segment | Strangers]) -> None:
+        self.leases.retire(file.mapping for file in files if isinstance(file, Segment) and file.mapping)
 
     def _recover(self) -> None:
         files, path = self._files(), self.folder / catalog.FILE_NAME
@@ -88,6 +105,8 @@ class Store:
             raise DamageError(f"{error}; restore a backup") from None
         loaded = {keys.gallery_name(key): manifest.load_gallery(self.folder, key, stored) for key in names}
         self.state = State(loaded, meta["next_enrolment"], meta["unerased_since"])
+        self.receipts = receipts.Receipts(self.folder, self._receipt_records())
+        self._resources.callback(self.receipts.close)
         # Commits and segments share one count, so that the number of a file that is lost is never reused.
         self._last_commit: int = meta["commit"]
         self.next_number = itertools.count(max([self._last_commit, *files.values()]) + 1).__next__
@@ -97,6 +116,9 @@ class Store:
         self._sweep()
         self._trim_tails()
         (self.folder / catalog.FRESH_NAME).unlink(missing_ok=True)
+
+    def _receipt_records(self) -> Iterator[tuple[bytes, bytes]]:
+        return itertools.chain(self._catalog.scan(keys.FORMAT_1_RECEIPT), self._catalog.scan(keys.RECEIPTS))
 
     def _witnessed(self) -> int:
         with contextlib.suppress(DamageError):  # It is never synced, so it may be old or torn.
@@ -114,7 +136,7 @@ class Store:
         try:
             with naming(f"{catalog.FILE_NAME} has a record of the folder, or of a request id, that"):
                 catalog.verified(keys.META, self._catalog.get(keys.META))
-                for key, stored in self._catalog.scan(keys.REQUESTS):
+                for key, stored in self._receipt_records():
                     catalog.verified(key, stored)
         except DamageError as error:
             return [f"{error}; purge to write it afresh"]
@@ -123,22 +145,20 @@ class Store:
     def mark_damaged(self, gallery: Gallery, damage: str) -> None:
         """Refuse a gallery until it is next opened, unless its files went because they were dropped."""
         current = self.state.galleries.get(gallery.name)
-        if current and {s.number for _, s in gallery.segments()} <= {s.number for _, s in current.segments()}:
+        if current and {file.number for file in gallery.files()} <= {file.number for file in current.files()}:
             self.state = self.state.with_gallery(replace(current, collections=(), subjects=0, damage=damage))
+            self._retire(current.files())
 
     def manifest(self) -> dict[bytes, bytes]:
         """The catalog's records of galleries and segments, as stored."""
         return dict(itertools.chain(self._catalog.scan(keys.GALLERIES), self._catalog.scan(keys.SEGMENTS)))
 
     def _files(self) -> dict[str, int]:
-        return {
-            name: int(match[1])
-            for name in os.listdir(self.folder)
-            if (match := _SEGMENT_FILE.fullmatch(name))
-        }
+        matches = map(_DATA_FILE.fullmatch, os.listdir(self.folder))
+        return {match[0]: int(match[1]) for match in matches if match}
 
     def _named_files(self) -> set[str]:
-        return {segment.file_name for each in self.state.galleries.values() for _, segment in each.segments()}
+        return {file.file_name for gallery in self.state.galleries.values() for file in gallery.files()}
 
     def _is_whole(self) -> bool:
         return not any(gallery.damage for gallery in self.state.galleries.values())
@@ -160,6 +180,10 @@ class Store:
                     os.truncate(path, tail.size_bytes)
                     disk.sync(path)
 
+    @property
+    def writes_stopped(self) -> bool:
+        return bool(self._failure)
+
     def require_writable(self) -> None:
         if self._failure:
             raise StorageError(self._failure)
@@ -170,15 +194,13 @@ class Store:
 
     def discard(self, drafts: Sequence[Draft]) -> None:
         """Remove what drafts have written that the committed state does not name."""
-        if not self._failure:
-            names = {name for draft in drafts for name in draft.new_files}
-            for name in names and names - self._named_files():
-                (self.folder / name).unlink(missing_ok=True)
-
-    def receipt(self, key: bytes) -> bytes | None:
-        """What was recorded for a request id, if that has not expired."""
-        stored = self._catalog.get(key)
-        return stored and _unexpired(key, stored)
+        written = {name: mapping for draft in drafts for name, mapping in draft.new_files.items()}
+        if self._failure or not written:
+            return
+        for name in written.keys() - self._named_files():
+            (self.folder / name).unlink(missing_ok=True)
+            if mapping := written[name]:
+                mapping.release()
 
     def commit(self, drafts: Sequence[Draft]) -> None:
         """Make a run of drafts, each built on the one before, durable and visible; or change nothing."""
@@ -191,14 +213,21 @@ class Store:
             self._drawing_on_reserve(lambda: self._commit(drafts))
 
     def _commit(self, drafts: Sequence[Draft]) -> None:
-        state, now, number = drafts[-1].state, _RECEIPT_TIME.pack(time.time()), self.next_number()
+        state, number = drafts[-1].state, self.next_number()
         changes, retired = manifest.changes(self.state, state)
-        changes |= {key: now + value for draft in drafts for key, value in draft.receipts.items()}
-        changes |= {key: None for gone in retired for key, _ in self._catalog.scan(keys.segment(gone.number))}
+        for file in retired:
+            changes |= {key: None for key, _ in self._catalog.scan(keys.segment(file.number))}
         if not self._is_whole():  # A gallery that is dropped may have a damaged key.
             stored = (key for key, _ in self._catalog.scan(keys.GALLERIES))
             changed = [key for key in stored if keys.gallery(keys.gallery_name(key)) in changes]
             changes = dict.fromkeys(changed) | changes
+        archived = [key for draft in drafts for key in draft.archived_receipts]
+        changes |= dict.fromkeys(archived)
+        new_receipts = receipts.record(
+            {key: answer for each in drafts for key, answer in each.receipts.items()}
+        )
+        if new_receipts:
+            changes[keys.receipts(number)] = new_receipts
         changes[keys.META] = manifest.meta(state, number)
         try:
             self._write_rows(drafts)
@@ -209,11 +238,15 @@ class Store:
             self._roll_back()
             raise
         self._last_commit, self.state = number, state
+        self.receipts.forget(archived)
+        if new_receipts:
+            self.receipts.add(keys.receipts(number), new_receipts)
         with contextlib.suppress(OSError):  # The write stands. The next erasure tries these files again.
-            self.retired_maps |= {s.block.mapping for s in retired if s.block and s.block.mapping is not None}
+            if retired:
+                self._retire(retired)
             disk.failpoint("commit.before_unlink")
-            for segment in retired:
-                (self.folder / segment.file_name).unlink(missing_ok=True)
+            for file in retired:
+                (self.folder / file.file_name).unlink(missing_ok=True)
             self.discard(drafts)
             os.pwrite(self._lock, catalog.sealed(_WITNESS, number.to_bytes(8)), 0)
 
@@ -261,7 +294,7 @@ class Store:
             write()
 
     def rewrite_catalog(self, unerased_since: float | None) -> None:
-        """The last step of an erasure: leave no garbage, old tree node or expired request id.
+        """The last step of an erasure: leave no garbage, old tree node or damaged receipt.
 
         No block may be in the making meanwhile.
         """
@@ -275,9 +308,9 @@ class Store:
         def keep(key: bytes, stored: bytes) -> bool:
             if key.startswith(keys.SEGMENTS):
                 return not whole or keys.segment_number(key) in numbers
-            with contextlib.suppress(DamageError):
-                return not key.startswith(keys.REQUESTS) or _unexpired(key, stored) is not None
-            return False
+            if key.startswith((keys.RECEIPTS, keys.FORMAT_1_RECEIPT)):
+                return self.receipts.holds(key)
+            return True
 
         with disk.clear_errors(self.folder):
             self._sweep()

@@ -39,28 +39,41 @@ def _facts(format: TemplateFormat, number: int, offset: int) -> dict[str, object
     return {"format_id": format.id, "number": number, "offset": offset}
 
 
+def _record(rows: Rows, format: TemplateFormat, number: int, offset: int) -> tuple[Rows, bytes]:
+    """The rows as they are stored, and their bundle padded to whole pages."""
+    rows = rows.with_columns({"subjects": rows.subjects.canonical()}).detached()
+    record = bundle.pack(_facts(format, number, offset), rows.sections())
+    return rows, record + bytes(-len(record) % PAGE_BYTES)
+
+
 def append(
     tail: Segment | None, number: int, rows: Rows, format: TemplateFormat, pattern_bits: int
 ) -> tuple[Segment, bytes]:
     """The tail with more rows, or a new one, and the bytes that its file must gain."""
-    rows = replace(rows, subjects=rows.subjects.canonical()).detached()
-    record = bundle.pack(_facts(format, number, tail.size_bytes if tail else 0), rows.sections())
-    record += bytes(-len(record) % PAGE_BYTES)
-    grown = in_memory(number, len(record), rows, format, pattern_bits)
+    rows, record = _record(rows, format, number, tail.size_bytes if tail else 0)
+    grown = added = in_memory(number, len(record), rows, format, pattern_bits)
     if tail is not None:
-        places = tail.locate(rows.subjects)[1][rows.subjects.codes[grown.by_subject]]
+        insert_before = tail.locate(rows.subjects)[1][rows.subjects.codes[added.by_subject]]
         grown = Segment(
             number,
             tail.size_bytes + len(record),
             Rows.concatenate([tail.rows, rows]),
-            np.insert(tail.by_subject, places, grown.by_subject + len(tail.rows)),
-            np.concatenate((tail.patterns, grown.patterns)),
+            np.insert(tail.by_subject, insert_before, added.by_subject + len(tail.rows)),
+            np.concatenate((tail.patterns, added.patterns)),
+            bundles=tail.bundles + 1,
             dead=None if tail.dead is None else bitmap(len(tail.rows) + len(rows), tail.dead),
             dead_count=tail.dead_count,
         )
-    return replace(
-        grown, appendable=len(grown.rows) < capacity(format) and grown.size_bytes < _BYTES_MAX
-    ), record
+    has_room = len(grown.rows) < capacity(format) and grown.size_bytes < _BYTES_MAX
+    return replace(grown, appendable=has_room), record
+
+
+def write_closed(folder: Path, number: int, rows: Rows, format: TemplateFormat, pattern_bits: int) -> Segment:
+    """Write a synced tail that takes no more rows, for those that are too few to be worth a block."""
+    rows, record = _record(rows, format, number, 0)
+    with disk.new_file(folder / file_name(number, is_block=False)) as file:
+        file.write(record)
+    return in_memory(number, len(record), rows, format, pattern_bits)
 
 
 def write(path: Path, offset: int, data: bytes) -> None:
@@ -87,4 +100,6 @@ def read(folder: Path, number: int, size_bytes: int, format: TemplateFormat, pat
         parts.append(Rows.from_sections(record.sections, format.bits))
         offset += record.size + -record.size % PAGE_BYTES
     require(parts)
-    return in_memory(number, offset, Rows.concatenate(parts), format, pattern_bits)
+    return replace(
+        in_memory(number, offset, Rows.concatenate(parts), format, pattern_bits), bundles=len(parts)
+    )

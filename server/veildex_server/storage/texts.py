@@ -64,6 +64,11 @@ class Texts:
     def entries(self) -> int:
         return len(self.offsets) - 1
 
+    @property
+    def is_blank(self) -> bool:
+        """Every entry is empty."""
+        return len(self.data) == self.entries
+
     def entry(self, code: int) -> str:
         return self.data[self.offsets[code] : self.offsets[code + 1] - 1].tobytes().decode()
 

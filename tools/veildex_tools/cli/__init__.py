@@ -9,19 +9,21 @@ from veildex_tools.cli import exits
 
 _COMMANDS = {
     "bench": ("bench",),
+    "calibration": ("calibrate",),
     "dedupe": ("dedupe",),
     "demo": ("demo",),
     "enrol": ("enrol",),
     "evaluate": ("evaluate",),
-    "galleries": ("calibrate", "configure", "create", "drop", "info"),
+    "galleries": ("configure", "create", "drop", "info"),
     "keys": ("key",),
     "match": ("identify", "search", "verify"),
     "protect": ("protect",),
     "renew": ("renew",),
+    "restore": ("restore",),
     "serve": ("serve",),
     "subjects": ("delete", "subject"),
     "token": ("token",),
-    "upkeep": ("backup", "check", "compact", "export", "purge", "restore"),
+    "upkeep": ("backup", "check", "compact", "export", "purge"),
 }
 _MODULES = {name: module for module, names in _COMMANDS.items() for name in names}
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from veildex import Client, Gallery, Rows, TemplateFormat
+from veildex import Client, Gallery, GalleryInfo, Rows, TemplateFormat
 from veildex.errors import (
     AlreadyExistsError,
     EnrolmentNotFoundError,
@@ -19,10 +19,12 @@ from veildex.errors import (
     VeildexError,
 )
 from veildex.files import Batch, Layout
+from veildex_tools.cli import centering
+from veildex_tools.cli.calibration import say_if_calibration_is_due
 from veildex_tools.cli.connection import Connect, with_connect
 from veildex_tools.cli.exits import THRESHOLD_ADVICE, Exit
 from veildex_tools.cli.keys import Keys, joined, with_keys_and_secret
-from veildex_tools.cli.options import gallery_argument, pairs
+from veildex_tools.cli.options import force_option, gallery_argument, pairs
 from veildex_tools.cli.output import Printer, counted, say, with_printer
 from veildex_tools.cli.reading import files_argument, started, tracked, with_layout
 from veildex_tools.cli.settings import (
@@ -48,6 +50,7 @@ _MATCHING_SHARE_MAX = 0.1
     "--if-new", is_flag=True, help="Enrol only the subjects who match nobody, and list the results."
 )
 @click.option("--request-id", metavar="ID", help="Sent again within 24 hours, the enrolment changes nothing.")
+@force_option
 @click.option("--group", "groups", metavar="NAME", multiple=True, help="A group for all. May be repeated.")
 @click.option("--attribute", metavar="NAME=VALUE", multiple=True, help="One for all. May be repeated.")
 @with_threshold
@@ -66,6 +69,7 @@ def enrol(
     replacing: bool,
     if_new: bool,
     request_id: str | None,
+    force: bool,
     groups: Sequence[str],
     attribute: tuple[str, ...],
     threshold: Threshold,
@@ -78,9 +82,11 @@ def enrol(
     """Enrol every row of the files, or none.
 
     A FILE is a file or folder of embeddings or templates, or - for standard input. Templates need no key.
-    Running the same command again makes no duplicates.
+    Running the same command again makes no duplicates. A subject who is enrolled already keeps their groups
+    and any suspension, and gains the groups that are given.
 
-    --create takes the dimension from the files, and centres embeddings that share an offset.
+    --create takes the dimension from the files, and centres embeddings that share an offset. --replace
+    refuses rows that are of other people than their labels say.
 
     \b
     Example:
@@ -92,39 +98,63 @@ def enrol(
         raise click.UsageError("a threshold or --tree goes with --create; `veildex configure` changes them")
     attributes = pairs("--attribute", attribute)
     first, batches = started(files, layout)
+    embeddings, batches = centering.sample(batches) if create and not first.bits else (None, batches)
     with connect(create) as client, ExitStack() as undo:
         if create and name not in client.galleries():
-            format, batches = settings.format_for(keys.single(), first, batches, find_center=not no_center)
+            center = None
+            if embeddings and keys.keys and not no_center:
+                if threshold != Threshold() and not force:
+                    embeddings.offset.require_centred("give --no-center")
+                center = embeddings.announced_center()
+            format = settings.format_for(keys.single(), first, center)
+            distance = threshold.distance(keys, format, embeddings)
             with suppress(AlreadyExistsError):  # Somebody else was quicker.
-                client.create_gallery(name, format, threshold=threshold.distance(keys, format), **indexes)
+                client.create_gallery(name, format, threshold=distance, **indexes)
                 undo.callback(_drop_if_empty, client, name)
+                # The server would refuse the offset. Its other check, of the threshold, has just been made.
+                force |= no_center and bool(embeddings and embeddings.has_offset)
         try:
             gallery = client.gallery(name)
         except GalleryNotFoundError:
             raise GalleryNotFoundError(f"there is no gallery {name!r}; --create makes it") from None
         format = settings.require(gallery.formats[-1], f"gallery {name!r}")
-        distance = threshold.distance(keys, format)
-        if distance is not None and (held := gallery.info().threshold) != distance:
+        distance, before = threshold.distance(keys, format, embeddings), gallery.info()
+        if distance is not None and (held := before.threshold) != distance:
             if held is not None:
                 raise StateError(
                     f"gallery {name!r} has the threshold {held}, but the options give {distance}; "
                     "leave it out, or change it with `veildex configure`"
                 )
-            gallery.configure(threshold=distance)
+            gallery.configure(threshold=distance, force=force)
         batches = (_with_details(batch, groups, attributes) for batch in tracked("Enrolling", batches))
         if if_new:
-            return _enrol_if_new(gallery, batches, keys, request_id, printer)
+            return _enrol_if_new(gallery, batches, keys, request_id, force, printer)
         sample = _Sample()
         rows = (_rows(sample.noted(batch) if create else batch, keys, format) for batch in batches)
-        enrolments = gallery.enrol_batches(rows, replace=replacing, request_id=request_id)
+        enrolments = gallery.enrol_batches(
+            rows, replace=replacing, keep_groups=True, force=force, request_id=request_id
+        )
         undo.pop_all()
         outcome: dict[str, Any] = {"gallery": gallery.name, "rows": len(enrolments)}
         say(f"Enrolled {counted(len(enrolments), 'row')} in {gallery.name!r}.")
+        if before.subjects:
+            _say_what_changed(gallery, before)
         if create:
             enrolments = [enrolments[row] for row in sample.rows.values()]  # Lets go of the rest.
             outcome |= _review(gallery, enrolments)
         if printer.as_json or printer.as_csv:
             printer.record(outcome)
+
+
+def _say_what_changed(gallery: Gallery, before: GalleryInfo) -> None:
+    after = gallery.info()
+    say(
+        f"It had {counted(before.templates, 'template')} of {counted(before.subjects, 'subject')}, "
+        f"and has {after.templates:,} of {after.subjects:,}."
+    )
+    if after.threshold != before.threshold:
+        say(f"To keep its rate, its threshold went from {before.threshold} to {after.threshold}.")
+    say_if_calibration_is_due(after)
 
 
 def _drop_if_empty(client: Client, name: str) -> None:
@@ -143,13 +173,17 @@ def _with_details(batch: Batch, groups: Sequence[str], attributes: dict[str, str
 
 
 def _rows(batch: Batch, keys: Keys, format: TemplateFormat) -> Rows:
-    suspended = [each or None for each in batch.suspended or ()] or None  # A file lifts no suspension.
     [templates] = keys.templates(batch, [format])
-    return Rows(batch.subjects or [], templates, batch.groups, batch.attributes, suspended)
+    return Rows(batch.subjects or [], templates, batch.groups, batch.attributes, batch.suspended)
 
 
 def _enrol_if_new(
-    gallery: Gallery, batches: Iterable[Batch], keys: Keys, request_id: str | None, printer: Printer
+    gallery: Gallery,
+    batches: Iterable[Batch],
+    keys: Keys,
+    request_id: str | None,
+    force: bool,
+    printer: Printer,
 ) -> None:
     """All is read first, so that a bad row enrols nobody and a subject's rows are judged together."""
     formats, subjects, parts = gallery.formats, list[str](), []
@@ -162,7 +196,7 @@ def _enrol_if_new(
         groups += batch.groups or [None] * len(batch)
         attributes += batch.attributes or [None] * len(batch)
     admissions = gallery.enrol_if_new_many(
-        subjects, joined(parts), groups=groups, attributes=attributes, request_id=request_id
+        subjects, joined(parts), groups=groups, attributes=attributes, force=force, request_id=request_id
     )
     printer.rows(
         ["subject", "enrolled", "subject_exists", "matches"],
@@ -177,6 +211,7 @@ def _enrol_if_new(
         ),
     )
     say(f"Enrolled {sum(map(bool, admissions)):,} of {counted(len(admissions), 'subject')}.")
+    say_if_calibration_is_due(gallery.info())
     if not all(admissions):
         sys.exit(Exit.NO)
 

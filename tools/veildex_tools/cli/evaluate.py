@@ -1,7 +1,5 @@
 """`veildex evaluate`: accuracy and workload on labelled embeddings."""
 
-import os
-import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -70,8 +68,6 @@ def evaluate(
     from veildex_tools.evaluation import report
     from veildex_tools.evaluation.experiment import Experiment
 
-    if any(":" in scheme for scheme in schemes):
-        sys.path.append(os.getcwd())
     center, batches = centering.find(map(_embeddings_only, read_batches(files, layout)))
     experiment = Experiment(
         *_read(batches), schemes, center=center, rounds=rounds, seed=seed, limit=max_subjects

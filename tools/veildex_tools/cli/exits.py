@@ -26,6 +26,7 @@ _EXTRAS = {
         "numba",
         "prometheus_client",
         "pythonjsonlogger",
+        "uvloop",
         "xxhash",
     ),
     "evaluate": ("jinja2", "matplotlib", "scipy", "threadpoolctl"),

@@ -1,18 +1,17 @@
 """The commands that make, describe, tune and drop a gallery."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import click
 
 from veildex import Client, DamageError, GalleryInfo
-from veildex.files import Layout, read_batches
+from veildex_tools.cli.calibration import say_if_calibration_is_due, say_threshold_change
 from veildex_tools.cli.connection import Connect, with_client, with_connect
 from veildex_tools.cli.exits import THRESHOLD_ADVICE
-from veildex_tools.cli.keys import Keys, joined, with_keys
-from veildex_tools.cli.options import gallery_argument, yes_option
+from veildex_tools.cli.keys import Keys, with_keys
+from veildex_tools.cli.options import force_option, gallery_argument, yes_option
 from veildex_tools.cli.output import Printer, confirm, counted, say, with_printer
-from veildex_tools.cli.reading import files_argument, tracked, with_layout
 from veildex_tools.cli.settings import Settings, Threshold, with_indexes, with_settings, with_threshold
 
 
@@ -52,6 +51,7 @@ def create(
 
 def _described(info: GalleryInfo, whole_formats: bool) -> dict[str, Any]:
     record = {name: getattr(info, name) for name in ("name", "subjects", "templates", "threshold", "fpir")}
+    record |= {"calibration_due": bool(info.calibration_due), "kept_strangers": info.kept_strangers}
     if info.formats:
         format = info.formats[-1]
         shown = ("scheme", "model", "dimension", "bits", "symbol_bits", "per_subject", "key_id")
@@ -81,7 +81,9 @@ def info(client: Client, name: str | None, printer: Printer) -> None:
       veildex info staff --server 127.0.0.1:7443 --token-file data/admin.token
     """
     if name is not None:
-        return printer.record(_described(client.gallery(name).info(), printer.as_json))
+        described = client.gallery(name).info()
+        printer.record(_described(described, printer.as_json))
+        return say_if_calibration_is_due(described)
 
     def listed(name: str) -> dict[str, Any]:
         try:
@@ -89,7 +91,17 @@ def info(client: Client, name: str | None, printer: Printer) -> None:
         except DamageError as error:
             return {"name": name, "damage": str(error)}
 
-    columns = ["name", "subjects", "templates", "threshold", "scheme", "model", "renewing", "damage"]
+    columns = [
+        "name",
+        "subjects",
+        "templates",
+        "threshold",
+        "scheme",
+        "model",
+        "renewing",
+        "damage",
+        "calibration_due",
+    ]
     printer.rows(columns, map(listed, client.galleries()))
 
 
@@ -97,12 +109,16 @@ def info(client: Client, name: str | None, printer: Printer) -> None:
 @gallery_argument
 @with_threshold
 @click.option("--tree/--no-tree", default=None, help="Build the tree, or drop it.")
+@force_option
 @with_keys
 @with_client
-def configure(client: Client, name: str, threshold: Threshold, tree: bool | None, keys: Keys) -> None:
+def configure(
+    client: Client, name: str, threshold: Threshold, tree: bool | None, force: bool, keys: Keys
+) -> None:
     """Set a gallery's threshold, or switch its tree on or off.
 
-    A threshold replaces any calibration. A cosine needs --key.
+    A threshold replaces any calibration, and one in the model's units needs --key. It is first tried on the
+    gallery's own people, and refused if most strangers would match, or most mates would not.
 
     \b
     Example:
@@ -112,51 +128,12 @@ def configure(client: Client, name: str, threshold: Threshold, tree: bool | None
         raise click.UsageError("give a threshold, --tree or --no-tree")
     gallery = client.gallery(name)
     distance = threshold.distance(keys, gallery.formats[-1])
-    gallery.configure(threshold=distance, tree=tree)
-    if distance is not None:
-        say(f"The threshold of {name!r} is {distance}.")
+    if change := gallery.configure(threshold=distance, tree=tree, force=force):
+        say_threshold_change(name, change.previous_threshold, change.threshold, change.mates)
+        if change.sampled:
+            say(f"{change.matching:,} of {counted(change.sampled, 'sampled subject')} match another subject.")
     if tree is not None:
         say("The tree is on; `veildex compact` builds it now." if tree else "The tree is off.")
-
-
-@click.command()
-@gallery_argument
-@files_argument(required=False)
-@click.option("--fpir", type=float, required=True, help="The share of strangers that may match, as 0.01.")
-@with_keys
-@with_layout(templates=True)
-@with_printer
-@with_client
-def calibrate(
-    client: Client, name: str, files: Sequence[str], fpir: float, keys: Keys, layout: Layout, printer: Printer
-) -> None:
-    """Set the loosest threshold that keeps a false-positive rate.
-
-    The files hold people who are not enrolled, and are not stored. Where they have labels, each person's
-    first row is used. Without files the gallery's own subjects are compared with each other, and suspected
-    duplicates are listed. The threshold then tightens as the gallery grows.
-
-    \b
-    Example:
-      veildex calibrate staff strangers.npy --fpir 0.01 --key staff.key --data ./data
-    """
-    gallery, strangers = client.gallery(name), None
-    if files:
-        formats, parts, people = gallery.formats[-1:], [], list[object]()
-        for batch in tracked("Reading", read_batches(files, layout)):
-            parts.append(keys.templates(batch, formats))
-            people += [subject or object() for subject in batch.subjects or [""] * len(batch)]
-        # Two rows of one person are not two independent trials.
-        firsts = {person: row for row, person in reversed(list(enumerate(people)))}
-        strangers = joined(parts)[0][sorted(firsts.values())]
-    found = gallery.calibrate(strangers, fpir=fpir)
-    duplicates = [each._asdict() for each in found.duplicates]
-    if printer.as_json or printer.as_csv:
-        return printer.record(vars(found) | {"duplicates": duplicates})
-    printer.record(vars(found) | {"duplicates": len(duplicates)})
-    if duplicates:
-        print()
-        printer.rows(list(duplicates[0]), duplicates)
 
 
 @click.command()

@@ -10,6 +10,7 @@ from veildex.files import Batch
 from veildex.keyring import Capture, KeyRing
 from veildex.protection import Key, Protector
 from veildex.templates import TemplateFormat, Templates
+from veildex_tools import plugins
 from veildex_tools.cli.options import EXISTING_FILE, NEW_FILE, bundle
 from veildex_tools.cli.output import say
 from veildex_tools.cli.reading import located
@@ -60,9 +61,16 @@ def _read_secret(path: Path) -> Key | str:
 
 
 class Keys:
-    """What `--key` and `--secret` gave."""
+    """What `--key`, `--secret` and `--plugin` gave."""
 
-    def __init__(self, key_files: Sequence[Path] = (), secret_file: Path | None = None) -> None:
+    def __init__(
+        self,
+        key_files: Sequence[Path] = (),
+        secret_file: Path | None = None,
+        plugin_modules: Sequence[str] = (),
+    ) -> None:
+        for module in plugin_modules:
+            plugins.import_module(module)
         self.keys = [Key.load(path) for path in key_files]
         self.secret = _read_secret(secret_file) if secret_file else None
         self._ring = KeyRing(*self.keys)
@@ -143,5 +151,13 @@ _secret_option = click.option(
     type=EXISTING_FILE,
     help="The subject's own secret, for a --per-subject gallery: a key file, or a line of text.",
 )
-with_keys = bundle("keys", Keys, _key_option)
-with_keys_and_secret = bundle("keys", Keys, _key_option, _secret_option)
+_plugin_option = click.option(
+    "--plugin",
+    "plugin_modules",
+    metavar="MODULE",
+    multiple=True,
+    envvar="VEILDEX_PLUGIN",
+    help="The Python module of a gallery's plug-in scheme.",
+)
+with_keys = bundle("keys", Keys, _key_option, _plugin_option)
+with_keys_and_secret = bundle("keys", Keys, _key_option, _secret_option, _plugin_option)

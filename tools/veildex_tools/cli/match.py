@@ -17,6 +17,7 @@ from veildex_tools.cli.options import bundle, gallery_argument
 from veildex_tools.cli.output import Printer, Record, with_printer
 from veildex_tools.cli.reading import files_argument, located, tracked, with_layout
 from veildex_tools.cli.settings import Threshold, with_threshold
+from veildex_tools.cli.subjects import say_which_groups_are_empty
 
 R = TypeVar("R")
 
@@ -61,6 +62,7 @@ def _ask(
     enrolment = query.pop("enrolment")
     if bool(enrolment) == bool(files):
         raise click.UsageError("give either files of probes or --enrolment")
+    say_which_groups_are_empty(gallery, query["groups"] or ())
     if enrolment:
         named = {"probe": str(enrolment), "source": f"enrolment {enrolment}"}
         return iter([(named, getattr(gallery, method)(enrolment, **query))])

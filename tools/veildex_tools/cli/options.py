@@ -15,6 +15,9 @@ NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 
 gallery_argument = click.argument("name", metavar="GALLERY")
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
+force_option = click.option(
+    "--force", is_flag=True, help="Go on even if the gallery shows that it does harm."
+)
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
 
 

@@ -3,25 +3,30 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import click
-import numpy as np
 
-from veildex import Client, Gallery, TemplateFormat, Templates
-from veildex.errors import FormatMismatchError, RenewalError, SubjectNotFoundError
+from veildex import Client, Gallery, Key, TemplateFormat, Templates
+from veildex.errors import FormatMismatchError, RenewalError, SubjectNotFoundError, VeildexError
 from veildex.files import Batch, Layout
 from veildex.names import normal
+from veildex.protection.arithmetic import Rows
+from veildex_tools.cli import centering
+from veildex_tools.cli.calibration import say_if_calibration_is_due
+from veildex_tools.cli.centering import Sample
 from veildex_tools.cli.connection import with_client
 from veildex_tools.cli.exits import Exit
-from veildex_tools.cli.keys import Keys, with_keys_and_secret
-from veildex_tools.cli.options import EXISTING_FILE, gallery_argument, yes_option
+from veildex_tools.cli.keys import Keys, joined, with_keys_and_secret
+from veildex_tools.cli.options import EXISTING_FILE, force_option, gallery_argument, yes_option
 from veildex_tools.cli.output import Printer, confirm, counted, progress, say, with_printer
 from veildex_tools.cli.reading import files_argument, started, tracked, with_layout
 from veildex_tools.cli.settings import Settings, Threshold, no_center_option, with_settings, with_threshold
 
-_COMMIT_ROWS = 1 << 16
+_COMMIT_ROWS = 1 << 20
 
 
 @click.command()
@@ -33,6 +38,7 @@ _COMMIT_ROWS = 1 << 16
 @click.option("--cancel", is_flag=True, help="Only withdraw the new format, if it holds nobody.")
 @click.option("--drop-pending", is_flag=True, help="Finish by deleting the subjects who were not renewed.")
 @click.option("--missing-ok", is_flag=True, help="Pass over subjects who are not enrolled.")
+@force_option
 @yes_option
 @with_threshold
 @with_settings
@@ -50,6 +56,7 @@ def renew(
     cancel: bool,
     drop_pending: bool,
     missing_ok: bool,
+    force: bool,
     yes: bool,
     threshold: Threshold,
     settings: Settings,
@@ -62,6 +69,9 @@ def renew(
     The files hold the subjects' embeddings, and are checked in full before anything changes. The gallery
     serves throughout, to clients that have both keys. After an interruption, run the same command again.
     Once nobody is pending the old templates are erased; until then the exit code is 3.
+
+    Labels that disagree with the gallery are refused. With the old --key each row is checked against its
+    subject. Without it only who resembles whom can be checked, which takes some dozens of subjects.
 
     Settings that are left out stay as they are. A centre carries over, which takes the old --key. The
     threshold carries over if only the key changes.
@@ -86,19 +96,27 @@ def renew(
         new_keys, resuming = Keys([new_key] if new_key else []), len(formats) > 1
         new_keys.secret = keys.secret
         first, batches = started(files, layout)
+        sample, batches = (None, batches) if first.bits else centering.sample(batches)
         if resuming:
             format = _running(gallery.name, formats[-1], first, new_keys, settings)
         else:
-            format, batches = _new_format(formats[0], first, batches, keys, new_keys, settings, no_center)
-        distance = threshold.distance(new_keys, format)
+            center = None if no_center else _center(formats[0], keys, new_keys, settings, threshold, sample)
+            format = _new_format(formats[0], first, new_keys.single(), settings, center)
+        distance = threshold.distance(new_keys, format, sample)
         if resuming and distance not in (None, held := gallery.info().threshold):
             raise RenewalError(
                 f"the running renewal has the threshold {held}, but the options give {distance}"
             )
-        rows, templates = _gathered(_due(gallery, batches, resuming, missing_ok), new_keys, format)
-        if not resuming:
-            gallery.begin_renewal(format, threshold=distance)
-        _send(gallery, rows, templates)
+        keys_by_format = {format: new_keys}
+        if sample and not force and _can_make_too(keys, formats[0], format):
+            keys_by_format[formats[0]] = keys
+        commits = _commits(_due(gallery, batches, resuming, missing_ok), keys_by_format)
+        with ExitStack() as undo:
+            if not resuming:
+                gallery.begin_renewal(format, threshold=distance)
+                undo.callback(_cancel_if_unused, gallery)
+            _send(gallery, commits, force, allow_offset=no_center and bool(sample and sample.has_offset))
+            undo.pop_all()
     _finish(gallery, drop_pending, yes)
 
 
@@ -114,32 +132,45 @@ def _running(
     return settings.require(format, "the running renewal")
 
 
-def _new_format(
+def _center(
     old: TemplateFormat,
-    first: Batch,
-    batches: Iterator[Batch],
     keys: Keys,
     new_keys: Keys,
     settings: Settings,
-    no_center: bool,
-) -> tuple[TemplateFormat, Iterator[Batch]]:
-    key = new_keys.single()
+    threshold: Threshold,
+    sample: Sample | None,
+) -> Rows | None:
+    """A centre carries over. Another model has an offset of its own, as may a gallery that never had one."""
+    if not sample or not new_keys.keys:
+        return None
+    if old.center and settings.model in (None, old.model):
+        return keys.protector([old]).center
+    threshold_is_for_new_format = settings.model not in (None, old.model) or threshold.is_in_models_units
+    return sample.announced_center() if threshold_is_for_new_format else None
+
+
+def _new_format(
+    old: TemplateFormat, first: Batch, key: Key | None, settings: Settings, center: Rows | None
+) -> TemplateFormat:
     if first.bits:
-        return settings.format_for(key, first, batches, find_center=False)
+        return settings.format_for(key, first, None)
     if not key and settings.scheme != "sign":
         raise click.UsageError("give the key to move to as --new-key FILE; `veildex key new FILE` makes one")
     if key and key.id == old.key_id:
         raise RenewalError("the gallery has this key already; a renewal needs a new one")
     settings, dimension = settings.over(old), first.values.shape[1]
-    if settings.model != old.model:  # Another model's embeddings have an offset of their own.
-        return settings.format_for(key, first, batches, find_center=not no_center)
-    if old.dimension not in (0, dimension):
+    if settings.model == old.model and old.dimension not in (0, dimension):
         raise FormatMismatchError(
             f"{first.where(0)}: expected {old.dimension} values, received {dimension}; "
             "if they are another face model's, name it with --model"
         )
-    center = keys.protector([old]).center if old.center and key and not no_center else None
-    return settings.format(key, dimension, center), batches
+    return settings.format(key, dimension, center)
+
+
+def _can_make_too(keys: Keys, old: TemplateFormat, new: TemplateFormat) -> bool:
+    """Whether the files' embeddings can be protected in the old format too, to check their labels by."""
+    has_key = any(key.id == old.key_id for key in keys.keys)
+    return has_key and not old.per_subject and (old.model, old.dimension) == (new.model, new.dimension)
 
 
 def _due(gallery: Gallery, batches: Iterable[Batch], resuming: bool, missing_ok: bool) -> Iterator[Batch]:
@@ -166,37 +197,52 @@ def _taken(batch: Batch, rows: Sequence[int]) -> Batch:
     )
 
 
-def _gathered(
-    batches: Iterable[Batch], keys: Keys, format: TemplateFormat
-) -> tuple[Mapping[str, list[int]], Templates]:
-    """All the new templates, and each subject's rows among them."""
-    bits, rows = bytearray(), defaultdict(list)
-    for batch in batches:
-        [templates] = keys.templates(batch, [format])
-        if templates.format != format:
-            raise FormatMismatchError(f"{batch.where(0)}: {format.differences(templates.format)}")
-        for row, subject in enumerate(batch.subjects or (), len(bits) // format.row_bytes):
-            rows[subject].append(row)
-        bits += templates.bits.data
-    return rows, Templates(np.frombuffer(bits, np.uint8).reshape(-1, format.row_bytes), format)
+class _Commit(NamedTuple):
+    subjects: list[str]
+    templates: list[Templates]  # in each format
 
 
-def _send(gallery: Gallery, rows: Mapping[str, list[int]], templates: Templates) -> None:
+def _commits(batches: Iterable[Batch], keys_by_format: Mapping[TemplateFormat, Keys]) -> list[_Commit]:
     """A subject's rows share a commit, or resuming after a crash would pass over the rest of them."""
+    parts, rows_by_subject, count = [], defaultdict(list), 0
+    for batch in batches:
+        parts.append([keys.templates(batch, [format])[0] for format, keys in keys_by_format.items()])
+        for format, templates in zip(keys_by_format, parts[-1], strict=True):
+            if templates.format != format:
+                raise FormatMismatchError(f"{batch.where(0)}: {format.differences(templates.format)}")
+        for row, subject in enumerate(batch.subjects or (), count):
+            rows_by_subject[subject].append(row)
+        count += len(batch)
+    every_format, commits = joined(parts), []
     subjects, chosen = list[str](), list[int]()
-    with progress("Renewing", len(templates)) as advance:
-        for number, (subject, own) in enumerate(rows.items(), 1):
-            subjects += [subject] * len(own)
-            chosen += own
-            if len(chosen) >= _COMMIT_ROWS or number == len(rows):
-                gallery.renew(subjects, templates[chosen])
-                advance(len(chosen))
-                subjects, chosen = [], []
-    say(f"Renewed {counted(len(rows), 'subject')}.")
+    for number, (subject, rows) in enumerate(rows_by_subject.items(), 1):
+        subjects += [subject] * len(rows)
+        chosen += rows
+        if len(chosen) >= _COMMIT_ROWS or number == len(rows_by_subject):
+            commits.append(_Commit(subjects, [templates[chosen] for templates in every_format]))
+            subjects, chosen = [], []
+    return commits
+
+
+def _send(gallery: Gallery, commits: Sequence[_Commit], force: bool, *, allow_offset: bool) -> None:
+    if not force and (len(commits) > 1 or allow_offset):  # No commit is made until all have been checked.
+        for subjects, templates in commits:
+            gallery.renew(subjects, templates, dry_run=True)
+    with progress("Renewing", sum(len(commit.subjects) for commit in commits)) as advance:
+        for subjects, templates in commits:
+            gallery.renew(subjects, templates, force=force or allow_offset)
+            advance(len(subjects))
+    say(f"Renewed {counted(sum(len(set(commit.subjects)) for commit in commits), 'subject')}.")
+
+
+def _cancel_if_unused(gallery: Gallery) -> None:
+    with suppress(VeildexError):  # The server refuses if anybody has been renewed.
+        gallery.cancel_renewal()
 
 
 def _finish(gallery: Gallery, drop_pending: bool, yes: bool) -> None:
-    left = gallery.info().pending_renewal
+    info = gallery.info()
+    left = info.pending_renewal
     if left and not drop_pending:
         say(
             f"The renewal goes on, with {counted(left, 'subject')} pending. --pending lists them; "
@@ -207,3 +253,5 @@ def _finish(gallery: Gallery, drop_pending: bool, yes: bool) -> None:
         confirm(f"Delete the old templates of {counted(left, 'subject')} who were not renewed?", yes)
     dropped = gallery.finish_renewal(drop_pending=bool(left))
     say(f"Finished the renewal of {gallery.name!r}, dropping {counted(dropped, 'subject')}.")
+    say(f"Its threshold is {info.thresholds[-1]}, and was {info.thresholds[0]}.")
+    say_if_calibration_is_due(gallery.info())

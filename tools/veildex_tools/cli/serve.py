@@ -71,9 +71,12 @@ def _read_config(context: click.Context, _: click.Parameter, path: Path | None) 
 @click.option(
     "--threads", type=click.IntRange(1, limits.THREADS_MAX), help="Cores for searching; all if unset."
 )
-@click.option("--search-queue", type=click.IntRange(0, 256), default=128, help="Searches that may wait.")
+@click.option("--search-queue", type=click.IntRange(0, 4096), default=512, help="Searches that may wait.")
 @click.option(
-    "--streams-max", type=click.IntRange(2, 8192), default=512, help="Open streams; a token gets half."
+    "--streams-max",
+    type=click.IntRange(2, 1 << 20),
+    default=20_000,
+    help="Open search streams; a token gets half.",
 )
 @click.option("--idle-timeout-s", type=_SECONDS, default=300, help="End a stream whose client sends nothing.")
 @click.option("--stall-timeout-s", type=_SECONDS, default=20, help="End a stream whose client reads nothing.")

@@ -1,6 +1,6 @@
 """The options that choose a template format and a threshold."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,8 +11,11 @@ from veildex.errors import FormatMismatchError
 from veildex.files import Batch
 from veildex.protection import SCHEMES, Key, Protector
 from veildex.protection.arithmetic import Rows
+from veildex.protection.scheme import DEFINED
+from veildex.protection.similarity import require_above_strangers, similarity_of
 from veildex.templates import TemplateFormat
-from veildex_tools.cli import centering
+from veildex_tools import plugins
+from veildex_tools.cli.centering import Sample
 from veildex_tools.cli.keys import Keys
 from veildex_tools.cli.options import bundle, pairs
 
@@ -62,7 +65,11 @@ class Settings:
             return self.require(made, "an external format")
         if dimension is None:
             raise click.UsageError("give the embeddings' --dimension")
-        if SCHEMES[scheme].keyed != bool(key):
+        if scheme not in DEFINED:
+            raise click.UsageError(
+                f"expected --scheme {', '.join(SCHEMES)} or external, or module:Class; received {scheme!r}"
+            )
+        if DEFINED[scheme].keyed != bool(key):
             advice = "takes no key" if key else "needs a key; `veildex key new FILE` makes one"
             raise click.UsageError(f"the scheme {scheme} {advice}")
         options: dict[str, Any] = {**self.parameters, **({} if self.bits is None else {"bits": self.bits})}
@@ -77,17 +84,19 @@ class Settings:
         )
         return self.require(protector.format, f"the scheme {scheme}")
 
-    def format_for(
-        self, key: Key | None, first: Batch, batches: Iterator[Batch], *, find_center: bool
-    ) -> tuple[TemplateFormat, Iterator[Batch]]:
-        """The format for files that start with `first`, and all their batches, since this may read some."""
+    def format_for(self, key: Key | None, first: Batch, center: Rows | None) -> TemplateFormat:
+        """The format for files that start with `first`."""
         if first.format:
-            return self.require(first.format, "the file"), batches
+            return self.require(first.format, "the file")
         if first.bits:
             external = replace(self, scheme="external", bits=self.bits or first.bits)
-            return self.require(external.format(key, None), "a file of bare templates"), batches
-        center, batches = centering.find(batches) if find_center and key else (None, batches)
-        return self.format(key, first.values.shape[1], center), batches
+            return self.require(external.format(key, None), "a file of bare templates")
+        return self.format(key, first.values.shape[1], center)
+
+
+def _scheme_name(text: str) -> str:
+    """Of a built-in scheme, or of a plug-in that is given as module:Class or has been imported."""
+    return plugins.load(text).name if ":" in text else text
 
 
 def _settings(parameter: tuple[str, ...], per_subject: bool, **values: Any) -> Settings:
@@ -102,7 +111,12 @@ def _settings(parameter: tuple[str, ...], per_subject: bool, **values: Any) -> S
 with_settings = bundle(
     "settings",
     _settings,
-    click.option("--scheme", type=click.Choice([*SCHEMES, "external"]), help="biohash, unless given."),
+    click.option(
+        "--scheme",
+        type=_scheme_name,
+        metavar="NAME",
+        help="biohash (unless given), iom-grp, iom-urp, sign or external; or a plug-in as module:Class.",
+    ),
     click.option("--bits", type=int, help="The width of a biohash (2048 unless given) or external template."),
     click.option(
         "--symbol-bits", type=click.IntRange(1), help="The width of an external template's symbols."
@@ -131,24 +145,33 @@ class Threshold:
     threshold: int | None = None
     cosine_similarity: float | None = None
     cosine_distance: float | None = None
+    euclidean_distance: float | None = None
+    embedding_length: float | None = None
 
     def __post_init__(self) -> None:
-        if sum(value is not None for value in vars(self).values()) > 1:
-            raise click.UsageError("give one of --threshold, --cosine-similarity and --cosine-distance")
-        similarity = self.cosine_similarity if self.cosine_distance is None else 1 - self.cosine_distance
-        if similarity is not None and similarity <= 0:
+        given = self.threshold, self.cosine_similarity, self.cosine_distance, self.euclidean_distance
+        if sum(value is not None for value in given) > 1:
             raise click.UsageError(
-                "expected a cosine similarity above 0, or a cosine distance below 1, or most strangers would "
-                "match. A Euclidean distance d between unit embeddings is a cosine distance of d * d / 2"
+                "give one of --threshold, --cosine-similarity, --cosine-distance and --euclidean-distance"
             )
+        if self.embedding_length is not None and self.euclidean_distance is None:
+            raise click.UsageError("--embedding-length goes with --euclidean-distance")
 
-    def distance(self, keys: Keys, format: TemplateFormat) -> int | None:
-        """A cosine needs the key, since the centre is encrypted under it."""
-        if self.cosine_similarity is None and self.cosine_distance is None:
+    @property
+    def is_in_models_units(self) -> bool:
+        return (self.cosine_similarity, self.cosine_distance, self.euclidean_distance) != (None, None, None)
+
+    def distance(self, keys: Keys, format: TemplateFormat, sample: Sample | None = None) -> int | None:
+        """The model's own threshold needs the key, since the centre is encrypted under it."""
+        if not self.is_in_models_units:
             return self.threshold
-        return keys.protector([format]).threshold(
-            cosine_similarity=self.cosine_similarity, cosine_distance=self.cosine_distance
+        length = sample.length if sample and self.embedding_length is None else self.embedding_length
+        similarity = similarity_of(
+            self.cosine_similarity, self.cosine_distance, self.euclidean_distance, length
         )
+        if sample and sample.has_offset:  # Even if it is not removed.
+            require_above_strangers(similarity, sample.offset.shared)
+        return keys.protector([format]).threshold(cosine_similarity=similarity)
 
 
 class _Distance(click.IntRange):
@@ -165,5 +188,9 @@ with_threshold = bundle(
     Threshold,
     click.option("--threshold", type=_Distance(0), help="The largest template distance that matches."),
     click.option("--cosine-similarity", type=float, help="Or the model's least similarity that matches."),
-    click.option("--cosine-distance", type=float, help="Or the model's largest distance that matches."),
+    click.option("--cosine-distance", type=float, help="Or its largest cosine distance."),
+    click.option("--euclidean-distance", type=float, help="Or its largest Euclidean distance."),
+    click.option(
+        "--embedding-length", type=float, help="The mean length of its embeddings, if no file shows it."
+    ),
 )

@@ -1,11 +1,12 @@
 """The commands that look after subjects and their enrolments."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 
 import click
 
-from veildex import Client, limits
+from veildex import Client, Gallery, InvalidInputError, PermissionDeniedError, limits
 from veildex.files import read_subjects
 from veildex_tools.cli.connection import with_client
 from veildex_tools.cli.options import gallery_argument, pairs, yes_option
@@ -14,6 +15,23 @@ from veildex_tools.cli.reading import encoding_option, subject_column_option
 
 subject_argument = click.argument("id", metavar="SUBJECT")
 enrolment_argument = click.argument("enrolment", type=click.IntRange(1))
+
+
+def say_which_groups_are_empty(gallery: Gallery, groups: Sequence[str]) -> None:
+    for group in groups:
+        # A door's role may not list subjects, and a misspelling is for the command's own call to refuse.
+        with suppress(PermissionDeniedError, InvalidInputError):
+            if not gallery.subjects(groups=group, limit=1):
+                say(f"Nobody in {gallery.name!r} is in the group {group!r}.")
+
+
+def _say_standing(gallery: Gallery, id: str) -> None:
+    """What a subject may have gained with a face."""
+    found = gallery.subject(id)
+    if found.groups:
+        say(f"{id!r} is in the groups {', '.join(map(repr, found.groups))}.")
+    if found.suspended:
+        say(f"{id!r} is suspended.")
 
 
 @click.command()
@@ -75,6 +93,7 @@ def list_subjects(
       veildex subject list staff --limit 100 --after 007 --data ./data
     """
     gallery = client.gallery(name)
+    say_which_groups_are_empty(gallery, groups)
 
     def records(last: str) -> Iterator[Record]:
         while page := gallery.subjects(after=last, limit=limits.PAGE_SUBJECTS_MAX, groups=groups or None):
@@ -168,11 +187,13 @@ def resume(client: Client, name: str, id: str) -> None:
 @subject.command()
 @gallery_argument
 @subject_argument
-@click.option("--into", metavar="SUBJECT", required=True, help="Who stays, with their own details.")
+@click.option("--into", metavar="SUBJECT", required=True, help="Who stays.")
 @yes_option
 @with_client
 def merge(client: Client, name: str, id: str, into: str, yes: bool) -> None:
     """Give all of a subject's templates to another.
+
+    Their groups and any suspension go with them, as do the attributes that the other lacks.
 
     \b
     Example:
@@ -182,6 +203,7 @@ def merge(client: Client, name: str, id: str, into: str, yes: bool) -> None:
     confirm(f"Give the templates of {id!r} to {into!r}, and delete {id!r}?", yes)
     gallery.merge(id, into=into)
     say(f"Merged {id!r} into {into!r}.")
+    _say_standing(gallery, into)
 
 
 @subject.command()
@@ -192,12 +214,16 @@ def merge(client: Client, name: str, id: str, into: str, yes: bool) -> None:
 def move_enrolment(client: Client, name: str, enrolment: int, to: str) -> None:
     """Give one template to another subject.
 
+    Its subject's groups and any suspension go with it.
+
     \b
     Example:
       veildex subject move-enrolment staff 42 --to 008 --data ./data
     """
-    client.gallery(name).move_enrolment(enrolment, to=to)
+    gallery = client.gallery(name)
+    gallery.move_enrolment(enrolment, to=to)
     say(f"Moved enrolment {enrolment} to {to!r}.")
+    _say_standing(gallery, to)
 
 
 @subject.command()

@@ -8,7 +8,7 @@ import click
 import veildex
 from veildex_tools.cli.connection import with_client
 from veildex_tools.cli.exits import Exit
-from veildex_tools.cli.options import EXISTING_FILE, NEW_FILE, gallery_argument, overwrite_option
+from veildex_tools.cli.options import NEW_FILE, gallery_argument, overwrite_option
 from veildex_tools.cli.output import Printer, counted, say, with_printer
 
 
@@ -28,7 +28,7 @@ def purge(client: veildex.Client) -> None:
 @click.command()
 @with_client
 def compact(client: veildex.Client) -> None:
-    """Merge blocks and build trees now, not in the background.
+    """Merge blocks, build trees and recalibrate now, not in the background.
 
     \b
     Example:
@@ -58,36 +58,22 @@ def check(client: veildex.Client, printer: Printer) -> None:
 @click.command()
 @click.argument("file", type=NEW_FILE)
 @overwrite_option
+@click.option("--skip-damaged", is_flag=True, help="Leave out damaged galleries, and note which in the file.")
 @with_client
-def backup(client: veildex.Client, file: Path, overwrite: bool) -> None:
+def backup(client: veildex.Client, file: Path, overwrite: bool, skip_damaged: bool) -> None:
     """Write every gallery, as it is at one moment, to FILE.
 
     \b
     Example:
       veildex backup monday.backup --server 127.0.0.1:7443
     """
-    client.backup(file, overwrite=overwrite)
+    try:
+        missing = client.backup(file, overwrite=overwrite, skip_damaged=skip_damaged)
+    except veildex.DamageError as error:
+        raise veildex.DamageError(f"{error}. --skip-damaged backs up the other galleries") from None
     say(f"Wrote {file}.")
-
-
-@click.command()
-@click.argument("file", type=EXISTING_FILE)
-@click.option(
-    "--data",
-    type=click.Path(file_okay=False, path_type=Path),
-    envvar="VEILDEX_DATA",
-    required=True,
-    help="The data folder to make.",
-)
-def restore(file: Path, data: Path) -> None:
-    """Make a new data folder from a backup, whole or not at all.
-
-    \b
-    Example:
-      veildex restore monday.backup --data ./restored
-    """
-    veildex.restore(file, data)
-    say(f"Restored {file} to {data}.")
+    for name in missing:
+        say(f"It lacks the gallery {name!r}, which is damaged.")
 
 
 @click.command()

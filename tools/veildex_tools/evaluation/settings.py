@@ -1,6 +1,5 @@
 """The schemes to evaluate, with their parameters."""
 
-import pkgutil
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any, Self
 from veildex import Key, Protector, Scheme
 from veildex.errors import InvalidInputError
 from veildex.protection import SCHEMES
+from veildex_tools import plugins
 
 PAPER: Mapping[str, Mapping[str, int]] = {
     "sign": {},
@@ -62,14 +62,7 @@ class Setting:
 def _plug_in(name: str) -> type[Scheme]:
     if ":" not in name:
         raise InvalidInputError(f"expected one of {', '.join(PAPER)} or module:Class, received {name!r}")
-    try:
-        kind = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InvalidInputError(
-            f"cannot load the scheme {name!r}: {error}; put its module in this folder or on PYTHONPATH"
-        ) from None
-    if not (isinstance(kind, type) and issubclass(kind, Scheme)):
-        raise InvalidInputError(f"expected {name!r} to be a subclass of veildex.Scheme")
-    if getattr(kind, "name", None) in (None, COSINE, DEFAULT):
+    kind = plugins.load(name)
+    if kind.name in (COSINE, DEFAULT):
         raise InvalidInputError(f"{name!r} needs a `name`, other than {COSINE!r} and {DEFAULT!r}")
     return kind

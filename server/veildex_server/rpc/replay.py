@@ -1,0 +1,121 @@
+"""Read from the audit log what has happened since a backup, so that a restore can repeat it.
+
+The log names enrolments and never subjects. A renewal or a replacement gives a subject new enrolment ids,
+and its line says which succeeded which. Following that back gives the ids that the backup has.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from veildex.errors import InputFileError
+from veildex_server.engine.restoration import LaterChanges
+from veildex_server.rpc import audit
+from veildex_server.rpc.policy import POLICIES
+
+_WRITES = "|".join(name for name, policy in POLICIES.items() if policy.writes)
+_IS_WRITE = re.compile(f'"method":"(?:{_WRITES})"'.encode())
+
+
+@dataclass
+class History:
+    galleries: dict[str, LaterChanges]
+    writes: int = 0
+    revoked: dict[str, str] = field(default_factory=dict)  # each token's name, by its secret's fingerprint
+
+
+class _Lineage:
+    """Which earlier enrolments each enrolment carries on."""
+
+    def __init__(self) -> None:
+        self._predecessors: dict[int, list[int]] = {}
+
+    def succeed(self, runs: Sequence[Sequence[int]]) -> None:
+        for first, last, first_successor in runs:
+            for successor, id in enumerate(range(first, last + 1), first_successor):
+                self._predecessors.setdefault(successor, []).extend([id, *self._predecessors.pop(id, ())])
+
+    def with_predecessors(self, ids: Any) -> list[int]:
+        return [each for id in ids for each in (id, *self._predecessors.get(id, ()))]
+
+
+def _about(line: audit.Fields) -> Any:
+    return line.get("enrolments") or audit.expand(line.get("enrolment_ranges", ()))
+
+
+def _upgraded(line: audit.Fields) -> audit.Fields:
+    """A line of release 0.1.0 lists a write's enrolments, and does not say what became of them."""
+    ranges = [[id, id] for id in _about(line)]
+    if line["method"] in ("DeleteSubjects", "DeleteEnrolment"):
+        return line | {"gallery_id": "", "deleted": ranges}
+    return line | {"gallery_id": "", "regrouped": ranges if line["method"] == "UpdateSubject" else []}
+
+
+def _follow(line: audit.Fields, later: LaterChanges, lineage: _Lineage) -> None:
+    def named(field: str) -> list[int]:
+        return lineage.with_predecessors(audit.expand(line.get(field, ())))
+
+    method, succeeded = line["method"], line.get("succeeded", ())
+    if method != "DeleteEnrolment":  # Those that it carried on pass to its successor, and stay.
+        later.deleted.update(named("deleted"))
+    if method == "Enrol" and not line.get("renewing"):
+        later.changed.update(lineage.with_predecessors(audit.expand(run[:2] for run in succeeded)))
+    lineage.succeed(succeeded)
+    if method == "DeleteEnrolment":
+        later.deleted.update(named("deleted"))
+    later.suspended |= dict.fromkeys(named("suspended"), True) | dict.fromkeys(named("resumed"), False)
+    later.changed.update(named("regrouped"))
+    if method in ("MergeSubjects", "MoveEnrolment"):
+        later.changed.update(lineage.with_predecessors(_about(line)))
+    later.dropped |= method == "DropGallery"
+    later.renewed |= method == "FinishRenewal" or bool(line.get("renewing"))
+    later.threshold = line.get("threshold", later.threshold)
+
+
+def _writes(folders: Sequence[Path], since: float | None) -> Iterator[audit.Fields]:
+    """The lines of the writes that were made, in order of time. It starts at the beginning of that day."""
+    paths = [path for folder in folders for path in folder.glob(audit.file_name("*"))]
+    for folder in folders:
+        if not any(path.parent == folder for path in paths):
+            raise InputFileError(
+                f"nothing was restored: {folder} has no audit log, such as audit-2027-01-31.jsonl"
+            )
+    first_name = audit.file_name(audit.day_of(since or 0))
+    for name in sorted({path.name for path in paths if path.name >= first_name}):
+        lines = [line for path in paths if path.name == name for line in _lines_of(path)]
+        yield from sorted(lines, key=lambda line: str(line["time"]))
+
+
+def _lines_of(path: Path) -> Iterator[audit.Fields]:
+    try:
+        with path.open("rb") as file:
+            for text in filter(_IS_WRITE.search, file):
+                # A crash can cut a line short, but only that of a write that was never acknowledged.
+                if text.rstrip().endswith(b"}") and (line := json.loads(text))["code"] == "OK":
+                    yield line
+    except OSError as error:
+        raise InputFileError(f"nothing was restored: cannot read {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError):
+        raise InputFileError(f"nothing was restored: {path} has a line that is not an audit record") from None
+
+
+def read(folders: Sequence[Path], since: float | None, gallery_ids: Mapping[str, str]) -> History:
+    """`since` is when the backup was made, if that is known, and `gallery_ids` are of its galleries."""
+    history = History({name: LaterChanges() for name in gallery_ids})
+    lineages = {name: _Lineage() for name in gallery_ids}
+    for line in _writes(folders, since):
+        if "revoked" in line:  # The file of tokens may be older than the backup.
+            history.revoked[line["revoked"]] = line["target"]
+        if line["time"] < audit.timestamp(since or 0) or line.get("repeated"):
+            continue
+        history.writes += 1
+        name = line["gallery"]
+        line = line if "gallery_id" in line else _upgraded(line)
+        if name in gallery_ids and line["gallery_id"] == gallery_ids[name]:
+            if line["method"] == "CreateGallery" and since is None:  # What came before was another gallery.
+                history.galleries[name] = LaterChanges()
+            _follow(line, history.galleries[name], lineages[name])
+    return history

@@ -1,0 +1,150 @@
+"""The queue of searches. Single probes that wait with the same query run as one batch.
+
+A probe that finds nothing of its kind running starts at once. Those that arrive meanwhile gather, and share
+the next pass over the gallery. Only the event loop uses this, apart from the work that it hands to threads.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from veildex.errors import OverloadedError, VeildexError
+from veildex_server.engine.values import Answer, Answers, Packed, Query
+from veildex_server.rpc.lanes import Lane, Pending
+
+T = TypeVar("T")
+_WAIT_S_MAX = 1.0  # Once the first in the queue has waited so long, newcomers are refused.
+_BATCH_PROBES_MAX = 128
+
+Outcome = tuple[Answer, Answers]
+AnswerProbes = Callable[[Query, Sequence[Packed], int], Answers]
+
+
+class _Joined(NamedTuple):
+    format_id: str
+    bits: bytes
+    hints: bytes
+
+
+class _Probe(NamedTuple):
+    templates: Sequence[Packed]  # one for each format
+    outcome: asyncio.Future[Outcome]
+
+
+@dataclass(eq=False)
+class _Turn:
+    """One turn on a thread: a batch of probes, or some other piece of a search."""
+
+    query: Query | None = None
+    kind: Hashable = None  # Probes of one kind have equal queries and templates of equal sizes.
+    probes: list[_Probe] = field(default_factory=list)
+    granted: asyncio.Future[None] | None = None
+    since: float = field(default_factory=time.monotonic)
+
+
+class SearchQueue:
+    def __init__(self, answer_probes: AnswerProbes, threads: int, waiting_max: int) -> None:
+        self.waiting = 0
+        self._answer_probes, self._waiting_max = answer_probes, waiting_max
+        self._lane, self._idle_threads = Lane("search", threads), threads
+        self._turns: deque[_Turn] = deque()
+        self._gathering: dict[Hashable, _Turn] = {}
+        self._running_kinds: set[Hashable] = set()
+
+    def close(self) -> None:
+        self._lane.close()
+
+    def require_room(self) -> None:
+        if self._turns and (
+            self.waiting >= self._waiting_max or time.monotonic() - self._turns[0].since > _WAIT_S_MAX
+        ):
+            raise OverloadedError("the server has too many searches waiting; try again later")
+
+    def answer(self, query: Query, templates: Sequence[Packed]) -> asyncio.Future[Outcome]:
+        """Search for one probe."""
+        self.require_room()
+        kind = query, *((each.format_id, len(each.bits), len(each.hints)) for each in templates)
+        turn = self._gathering.get(kind)
+        if turn is None or len(turn.probes) == _BATCH_PROBES_MAX:
+            turn = self._gathering[kind] = _Turn(query, kind)
+            self._turns.append(turn)
+        outcome: asyncio.Future[Outcome] = asyncio.Future()
+        turn.probes.append(_Probe(templates, outcome))
+        self.waiting += 1
+        self._start_turns()
+        return outcome
+
+    async def run(self, work: Callable[[], T], abandon: Callable[[], None], *, begun: bool) -> T:
+        """Do any other piece of a search. One that has `begun` is not refused."""
+        if not begun:
+            self.require_room()
+        granted = Pending[None](abandon)
+        self._turns.append(_Turn(granted=granted))
+        self.waiting += 1
+        self._start_turns()
+        try:
+            await granted
+            return await self._lane.run(work, abandon)
+        finally:
+            self._end_turn(None)
+
+    def _start_turns(self) -> None:
+        while self._idle_threads:
+            turn = next((each for each in self._turns if each.kind not in self._running_kinds), None)
+            if turn is None:
+                return
+            self._turns.remove(turn)
+            self._idle_threads -= 1
+            self.waiting -= len(turn.probes) or 1
+            if turn.granted is not None:
+                turn.granted.set_result(None)
+            else:
+                self._start_batch(turn)
+
+    def _end_turn(self, kind: Hashable) -> None:
+        self._idle_threads += 1
+        self._running_kinds.discard(kind)
+        self._start_turns()
+
+    def _start_batch(self, turn: _Turn) -> None:
+        assert turn.query
+        if self._gathering.get(turn.kind) is turn:
+            del self._gathering[turn.kind]
+        self._running_kinds.add(turn.kind)
+        probes = [probe for probe in turn.probes if not probe.outcome.cancelled()]
+        work = partial(self._search, turn.query, [probe.templates for probe in probes])
+        self._lane.run(work, lambda: None).add_done_callback(partial(self._end_batch, turn.kind, probes))
+
+    def _search(self, query: Query, probes: Sequence[Sequence[Packed]]) -> list[Outcome | Exception]:
+        if not probes:
+            return []
+        joined = [
+            _Joined(
+                same[0].format_id,
+                b"".join([each.bits for each in same]),
+                b"".join([each.hints for each in same]),
+            )
+            for same in zip(*probes, strict=True)
+        ]
+        try:
+            batch = self._answer_probes(query, joined, len(probes))
+        except VeildexError as error:
+            if len(probes) == 1:
+                return [error]
+            return [outcome for probe in probes for outcome in self._search(query, [probe])]  # Whose fault?
+        return [(answer, batch) for answer in batch.answers]
+
+    def _end_batch(self, kind: Hashable, probes: Sequence[_Probe], done: asyncio.Future[Any]) -> None:
+        self._end_turn(kind)
+        failure = done.exception()
+        for probe, outcome in zip(probes, [failure] * len(probes) if failure else done.result(), strict=True):
+            if probe.outcome.cancelled():
+                continue
+            if isinstance(outcome, BaseException):
+                probe.outcome.set_exception(outcome)
+            else:
+                probe.outcome.set_result(outcome)
