@@ -154,3 +154,24 @@ def brute_force(subjects, enrolments, stored, probe, k, threshold=None):
 
 def listed(result):
     return [candidate[:3] for candidate in result.candidates]
+
+
+def faces_like(random, count, dimension=64):
+    """Made-up embeddings. As with real ones, a few directions carry most of what tells people apart."""
+    return random.standard_normal((count, dimension)) / np.sqrt(1 + np.arange(dimension) / 16)
+
+
+def captures_of(random, faces):
+    """Other images of the same people, at a cosine of about 0.8."""
+    return faces + 0.75 * faces_like(random, *faces.shape)
+
+
+def off_centre(random, count):
+    """As dlib's: 128 values of length 1.4, with strangers at a cosine of 0.83 and a distance of 0.82."""
+    shared = np.random.default_rng(128).standard_normal(128)
+    faces = 2.2 * shared + random.standard_normal((count, 128))
+    return 1.4 * faces / np.linalg.norm(faces, axis=1, keepdims=True)
+
+
+def ids(count, prefix="s"):
+    return [f"{prefix}{row}" for row in range(count)]

@@ -85,3 +85,36 @@ def test_lmdb_does_not_run_out_of_readers(tmp_path):
         scans = [catalog.scan(b"") for _ in range(200)]
         assert [next(scan)[0] for scan in scans] == [b"first"] * 200
         assert [[key for key, _ in scan] for scan in scans] == [[b"second"]] * 200
+
+
+MANY_BLOCKS = """
+import resource, sys, numpy as np, veildex
+format = veildex.TemplateFormat.external("test", bits=512)
+templates = veildex.Templates(np.random.default_rng(0).integers(256, size=(2048, 64), dtype=np.uint8), format)
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+resource.setrlimit(resource.RLIMIT_AS, (32 << 30, 32 << 30))
+with veildex.open(sys.argv[1]) as db:
+    for name in range(80):
+        db.create_gallery(str(name), format).enrol(map(str, range(2048)), templates)
+with veildex.open(sys.argv[1]) as db:
+    db.gallery("0").delete("0")
+    db.purge()
+    assert db.check() == [] and db.gallery("79").search(templates[5]).candidates[0].subject == "5"
+    hoard = []
+    try:
+        while True:
+            hoard.append(open("/dev/null"))
+    except OSError:
+        pass
+    try:
+        db.gallery("0").enrol("late", templates[0])
+    except veildex.StorageError as error:
+        print(error)
+    hoard.clear()
+"""
+
+
+def test_more_blocks_than_open_files_fit_a_small_address_space(tmp_path):
+    done = subprocess.run([sys.executable, "-c", MANY_BLOCKS, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "limit of 64 open files" in done.stdout

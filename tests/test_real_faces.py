@@ -108,12 +108,7 @@ def test_calibration_holds_after_hundredfold_growth(embedded_client, lfw, rows, 
     shown, unseen = np.array_split(random.permutation(singles), 2)
     calibrated = gallery.calibrate(protector.protect(embeddings[shown]), fpir=0.01).threshold
 
-    # Made-up people with the covariance of the real ones that are enrolled or were shown.
-    faces = embeddings[np.concatenate([references, shown])]
-    faces /= np.linalg.norm(faces, axis=1, keepdims=True)
-    _, scales, axes = np.linalg.svd(faces - faces.mean(axis=0), full_matrices=False)
-    factor = (scales[:, None] * axes / len(faces) ** 0.5).astype(np.float32)
-    crowd = random.standard_normal((99 * 1680, 512), dtype=np.float32) @ factor + faces.mean(axis=0)
+    crowd = made_up_crowd(random, embeddings[np.concatenate([references, shown])], 99 * 1680)
     gallery.enrol([f"made-up {row}" for row in range(len(crowd))], protector.protect(crowd))
 
     strangers = protector.probe(embeddings[unseen])
@@ -139,3 +134,71 @@ def test_calibration_holds_as_real_people_are_added(embedded_client, lfw, rows, 
     )
     print(fpir, untightened, calibrated, gallery.info().threshold)
     assert fpir <= 0.015 < untightened
+
+
+def made_up_crowd(random, faces, count):
+    """People with the covariance of some real ones."""
+    faces = faces / np.linalg.norm(faces, axis=1, keepdims=True)
+    _, scales, axes = np.linalg.svd(faces - faces.mean(axis=0), full_matrices=False)
+    factor = (scales[:, None] * axes / len(faces) ** 0.5).astype(np.float32)
+    return random.standard_normal((count, 512), dtype=np.float32) @ factor + faces.mean(axis=0)
+
+
+def test_kept_strangers_find_as_many_mates_as_a_fresh_calibration(embedded_client, lfw, rows, random):
+    (embeddings, subjects), (references, others, singles) = lfw, rows
+    protector = veildex.Protector(OLD_KEY, dimension=512)
+    gallery = embedded_client.create_gallery("lfw", protector.format)
+    gallery.enrol(subjects[references], protector.protect(embeddings[references]))
+    shown, unseen = np.array_split(random.permutation(singles), 2)
+    strangers, mates = protector.protect(embeddings[shown]), others[::5]
+    gallery.calibrate(strangers, fpir=0.01, keep_strangers=True)
+
+    def found(**options):
+        results = gallery.identify_many(protector.probe(embeddings[mates]), **options)
+        return np.mean(
+            [bool(r) and r.match.subject == own for r, own in zip(results, subjects[mates], strict=True)]
+        )
+
+    crowd = protector.protect(
+        made_up_crowd(random, embeddings[np.concatenate([references, shown])], 99 * 1680)
+    )
+    # The last step is too small to be measured again, which is the worst case.
+    for part in np.split(np.arange(len(crowd)), [4 * 1680, 90 * 1680]):
+        gallery.enrol([f"made-up {row}" for row in part], crowd[part])
+        embedded_client.compact()
+        fresh = gallery.calibrate(strangers, fpir=0.01, dry_run=True).threshold
+        fpir = np.mean([*map(bool, gallery.identify_many(protector.probe(embeddings[unseen])))])
+        print(gallery.info().subjects, gallery.info().threshold, fresh, found(), found(threshold=fresh), fpir)
+        assert found() >= found(threshold=fresh) - 0.03
+    assert fpir <= 0.01
+
+
+@pytest.mark.parametrize("size", [100, 500])
+def test_right_renewals_pass_and_a_tenth_swapped_does_not(embedded_client, lfw, rows, size):
+    (embeddings, subjects), references = lfw, rows[0]
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        old, new = (veildex.Protector(veildex.Key(random.bytes(32)), dimension=512) for _ in range(2))
+        people = random.permutation(references)[:size]
+        gallery = embedded_client.create_gallery(str(seed), old.format, threshold=644)
+        gallery.enrol(subjects[people], old.protect(embeddings[people]))
+        gallery.begin_renewal(new.format)
+        wrong, moved = people.copy(), random.permutation(size)[: size // 10]
+        wrong[moved] = wrong[np.roll(moved, 1)]
+        for ring in (veildex.KeyRing(new), veildex.KeyRing(old, new)):
+            with pytest.raises(veildex.StateError, match="looks like"):
+                gallery.renew(subjects[people], ring.protect(embeddings[wrong]))
+            for right in (people, people + 1):  # the same embeddings, and each person's next image
+                gallery.renew(subjects[people], ring.protect(embeddings[right]), dry_run=True)
+
+
+def test_one_look_alike_does_not_decide_the_threshold(embedded_client, lfw, rows):
+    (embeddings, subjects), (references, _, singles) = lfw, rows
+    protector = veildex.Protector(OLD_KEY, dimension=512)
+    gallery = embedded_client.create_gallery("lfw", protector.format, threshold=644)
+    gallery.enrol(subjects[references[:500]], protector.protect(embeddings[references[:500]]))
+    twin = subjects[singles].tolist().index("s0793")
+    with pytest.raises(veildex.CalibrationError, match=rf"row {twin} is \d+ from 's1487'"):
+        gallery.calibrate(protector.protect(embeddings[singles[:2000]]), fpir=0.001)
+    others = np.delete(singles[:2000], twin)
+    assert gallery.calibrate(protector.protect(embeddings[others]), fpir=0.001).threshold > 600

@@ -1,11 +1,14 @@
 """Calibrated thresholds, against the binomial distribution that random templates follow."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.stats import beta, binom
 
 import veildex
-from support import external, near, random_templates, unpack
+from operations.tools import eventually
+from support import external, ids, near, random_templates, unpack
 from veildex_server.engine.calibration import upper_bound
 
 
@@ -81,3 +84,90 @@ def test_enrolled_people_among_the_strangers_are_exposed(gallery, random):
     gallery.enrol([f"s{row}" for row in range(50)], templates[:50])
     with pytest.raises(veildex.CalibrationError, match="somebody enrolled"):
         gallery.calibrate(templates, fpir=0.01)
+
+
+@pytest.mark.parametrize("fpir", [0.001, 0.002], ids=["extrapolated", "counted"])
+def test_a_threshold_that_a_look_alike_decides_is_not_applied(gallery, templates, random, fpir):
+    gallery.enrol(ids(500), templates[:500])
+    strangers = veildex.Templates.concatenate([templates[1000:], near(random, templates[42], 40)])
+    with pytest.raises(veildex.CalibrationError, match=r"row 2000 is 40 from 's42'"):
+        gallery.calibrate(strangers, fpir=fpir)
+    assert (gallery.info().threshold, gallery.info().fpir) == (60, None)
+    forced = gallery.calibrate(strangers, fpir=fpir, force=True)
+    assert (forced.threshold, forced.look_alikes) == (39, [(2000, "s42", 40)])
+
+
+def test_a_look_alike_who_decides_nothing_is_only_listed(gallery, templates, random):
+    gallery.enrol(ids(500), templates[:500])
+    strangers = veildex.Templates.concatenate([templates[1000:], near(random, templates[42], 40)])
+    found = gallery.calibrate(strangers, fpir=0.05)
+    assert found.look_alikes == [(2000, "s42", 40)] and found.threshold > 90
+
+
+def test_a_threshold_that_duplicates_decide_is_not_applied(gallery, templates, random):
+    gallery.enrol(ids(3000), templates)
+    gallery.enrol(ids(170, "again"), near(random, templates[:170], 45))
+    for fpir in (0.01, 0.05):
+        with pytest.raises(veildex.CalibrationError, match=r"170 suspected duplicates.*'again0' and 's0'"):
+            gallery.calibrate(fpir=fpir)
+    assert gallery.info().threshold == 60
+
+
+def test_a_dry_run_reports_the_old_threshold_and_the_mates_that_would_be_lost(gallery, templates, random):
+    gallery.enrol(ids(200), templates[:200])
+    captures = veildex.Templates.concatenate([near(random, templates[row], 50 + row) for row in range(70)])
+    found = gallery.calibrate(
+        templates[1000:], fpir=0.01, mates=veildex.Rows(ids(70), captures), dry_run=True
+    )
+    assert (found.previous_threshold, found.mates) == (60, (70, 59, 119 - found.threshold))
+    assert (gallery.info().threshold, gallery.info().fpir) == (60, None)
+    gallery.enrol(ids(70), captures)
+    found = gallery.calibrate(templates[1000:], fpir=0.01)
+    assert found.mates == (140, 118, 2 * (119 - found.threshold))
+
+
+def test_calibration_is_due_from_twofold_growth(gallery, templates, random):
+    grow(gallery, random, 200)
+    gallery.calibrate(templates, fpir=0.01)
+    grow(gallery, random, 199)
+    assert not gallery.info().calibration_due
+    grow(gallery, random, 1)
+    assert "from 200 to 400 templates" in gallery.info().calibration_due
+    gallery.calibrate(templates, fpir=0.01)
+    assert not gallery.info().calibration_due
+
+
+def test_kept_strangers_measure_again_in_the_background(gallery, templates, random):
+    grow(gallery, random, 200)
+    gallery.calibrate(templates, fpir=0.01, keep_strangers=True)
+    grow(gallery, random, 20_000)
+    eventually(lambda: not gallery.info().calibration_due)
+    info, fresh = gallery.info(), gallery.calibrate(templates, fpir=0.01, dry_run=True)
+    assert (info.threshold, info.fpir, info.kept_strangers) == (fresh.threshold, 0.01, 3000)
+
+
+def test_kept_strangers_who_are_enrolled_later_lock_nobody_out(client, gallery, templates, random):
+    grow(gallery, random, 200)
+    gallery.calibrate(templates, fpir=0.01, keep_strangers=True)
+    gallery.enrol(ids(300, "joiner"), near(random, templates[:300], 20))
+    client.compact()
+    assert gallery.info().threshold > 85 and gallery.info().calibration_due
+
+
+@pytest.mark.parametrize("threshold", [None, 90])
+def test_after_a_renewal_the_rate_is_no_longer_claimed(client, random, threshold):
+    old, new = (replace(external(), key_id=key) for key in "ab")
+    gallery = client.create_gallery("g", old)
+    gallery.enrol(ids(200), random_templates(random, 200, old))
+    calibrated = gallery.calibrate(random_templates(random, 1000, old), fpir=0.01).threshold
+    gallery.begin_renewal(new, threshold=threshold)
+    gallery.renew(ids(200), random_templates(random, 200, new))
+    assert gallery.info().fpir is None
+    gallery.finish_renewal()
+    info = gallery.info()
+    assert (info.fpir, info.threshold) == (
+        None,
+        threshold or calibrated,
+    ) and "renewal" in info.calibration_due
+    gallery.calibrate(random_templates(random, 1000, new), fpir=0.01)
+    assert (gallery.info().fpir, gallery.info().calibration_due) == (0.01, "")

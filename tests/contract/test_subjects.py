@@ -140,3 +140,59 @@ def test_sixteen_racing_clients_enrol_one_person_once(gallery, templates, random
             admissions = list(pool.map(race, [f"{person}-{racer}" for racer in range(16)], images))
             (winner,) = (each.subject for each in admissions if each)
             assert {each.candidates[0].subject for each in admissions if not each} == {winner}
+
+
+@pytest.mark.parametrize("to", ["new", "other"])
+def test_a_suspension_and_groups_follow_a_template_that_is_moved(gallery, templates, to):
+    moved, _, _ = gallery.enrol(["a", "a", "other"], templates[:3], groups=[["banned"], None, ["day"]])
+    gallery.suspend("a")
+    gallery.move_enrolment(moved, to=to)
+    assert not gallery.identify(templates[0]) and not gallery.identify(templates[1])
+    assert gallery.subject(to).groups == ["banned", "day"][: 1 + (to == "other")]
+
+
+def test_a_merge_keeps_both_groups_and_the_attributes_that_do_not_clash(gallery, templates):
+    gallery.enrol("a", templates[0], groups="day", attributes={"name": "Ann", "desk": "1"})
+    gallery.enrol("b", templates[1], groups="banned", attributes={"name": "Anne", "case": "7"})
+    gallery.merge("b", into="a")
+    merged = gallery.subject("a")
+    assert (merged.groups, merged.attributes) == (
+        ["banned", "day"],
+        {"name": "Ann", "desk": "1", "case": "7"},
+    )
+    assert gallery.identify(templates[0], groups="banned") and gallery.identify(templates[1], groups="day")
+
+
+def test_enrolling_an_earlier_export_lifts_no_suspension(gallery, templates):
+    gallery.enrol(["a", "b"], templates[:2], groups="day")
+    gallery.export_rows((exported := []).append)
+    gallery.suspend("a")
+    gallery.enrol_batches(exported)
+    assert gallery.subject("a").suspended
+
+
+def test_groups_can_be_added_without_dropping_any(gallery, templates):
+    gallery.enrol(["a", "b", "c"], templates[:3], groups=[["banned"], ["day"], ["day"]])
+    gallery.enrol(list("abcd"), templates[3:7], groups=[["day"], [], None, ["night"]], keep_groups=True)
+    assert [gallery.subject(id).groups for id in "abcd"] == [["banned", "day"], ["day"], ["day"], ["night"]]
+
+
+@pytest.mark.parametrize("typed", ["London", " london", "lon-don", "londn", "lodnon", "Löndon"])
+def test_a_misspelt_group_is_an_error_that_names_the_near_one(gallery, templates, typed):
+    gallery.enrol("a", templates[0], groups="london")
+    for ask in (lambda **filter: gallery.identify(templates[0], **filter), gallery.subjects):
+        with pytest.raises(veildex.InvalidInputError, match="did you mean 'london'"):
+            ask(groups=typed)
+
+
+def test_a_group_that_is_merely_empty_is_no_error(gallery, templates):
+    gallery.enrol(["a", "b"], templates[:2], groups=[["floor-1", "site-a", "visitors"], ["Night"]])
+    for empty in ("floor-2", "floor-10", "site-b", "paris"):
+        assert not gallery.identify(templates[0], groups=empty)
+    assert gallery.identify(templates[0], groups=["floor-1", "visitor"])
+    assert gallery.identify(templates[1], groups="Night")
+    gallery.update("b", groups="night")  # Its old spelling is still on the disk.
+    with pytest.raises(veildex.InvalidInputError, match="did you mean 'night'"):
+        gallery.identify(templates[1], groups="Night")
+    gallery.delete("b")
+    assert not gallery.identify(templates[1], groups="Night")

@@ -121,7 +121,7 @@ class Targets:
         list(backup.stream(State({gallery.name: gallery}), 0.0))
         for subject in subjects.page(gallery, "", 5, ["red"], False):
             with contextlib.suppress(veildex.SubjectNotFoundError):  # The index by subject may lie.
-                subjects.details_of(subjects.rows_of(gallery, subject)[0])
+                subjects.describe(gallery, subject)
         for collection, threshold in zip(gallery.collections, gallery.thresholds, strict=True):
             probe = to_words(veildex.Templates(bytes(collection.format.row_bytes), collection.format).bits)
             for strategy, recall, bins in (

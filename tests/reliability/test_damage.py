@@ -14,6 +14,7 @@ import veildex
 from reliability import formats, harness
 from reliability.harness import SEED, amount, flip, report, segment_files, state_of
 from reliability.model import Workload, assert_answers, close_anyway, contents, format_of, templates
+from support import random_templates
 from veildex_server.engine.engine import Engine
 
 
@@ -324,3 +325,28 @@ def test_a_damaged_backup_restores_nothing(tmp_path, folder, workload):
         with pytest.raises(veildex.DamageError, match="nothing was restored"):
             veildex.restore(path, tmp_path / "restored")
         assert not (tmp_path / "restored").exists()
+
+
+@pytest.mark.parametrize("noticed", [True, False], ids=["at opening", "not yet"])
+def test_the_sound_galleries_can_be_backed_up_on_request(tmp_path, folder, workload, noticed):
+    db = veildex.open(folder)
+    flip(folder / largest_block(db).file_name, formats.HEADER.size)
+    if noticed:
+        close_anyway(db)
+        db = veildex.open(folder)
+    with pytest.raises(veildex.DamageError):
+        db.backup(tmp_path / "backup")
+    assert db.backup(tmp_path / "backup", skip_damaged=True) == ["a"]
+    close_anyway(db)
+    assert veildex.restore(tmp_path / "backup", tmp_path / "restored").missing == ["a"]
+    with veildex.open(tmp_path / "restored") as restored:
+        assert contents(restored)[0] == {"b": workload.world["b"]}
+
+
+def test_damaged_strangers_are_named(folder, random):
+    with veildex.open(folder) as db:
+        gallery = db.create_gallery("a", format_of("key"))
+        gallery.enrol("ada", random_templates(random, 1, format_of("key")))
+        gallery.calibrate(random_templates(random, 400, format_of("key")), fpir=0.01, keep_strangers=True)
+        flip(path := next(folder.glob("*.strangers")), 100)
+        assert db.check() == [f"gallery 'a': {path.name} fails its checksum"]

@@ -3,6 +3,7 @@
 import shutil
 import time
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -212,3 +213,107 @@ def test_an_error_in_hand_does_not_hold_up_a_purge(db, folder, random, monkeypat
     gallery.delete(VICTIM)
     db.purge()
     assert found(folder, traces) == set()
+
+
+def test_a_suspension_rewrites_no_block_and_a_later_deletion_still_does(db, folder, random):
+    gallery, traces = populate(db, folder, random)
+    blocks = list(folder.glob("*.block"))
+    for change in (gallery.suspend, gallery.resume, gallery.suspend):
+        change(VICTIM)
+        db.purge()
+        assert list(folder.glob("*.block")) == blocks and state_of(db).unerased_since is None
+    gallery.delete(VICTIM)
+    db.purge()
+    assert found(folder, traces) == set()
+
+
+@pytest.mark.parametrize(
+    "change, gone",
+    [
+        (lambda gallery: gallery.update(VICTIM, groups=[]), "group"),
+        (lambda gallery: gallery.update(VICTIM, attributes={}), "attribute"),
+        (
+            lambda gallery: [gallery.move_enrolment(id, to="x") for id in gallery.subject(VICTIM).enrolments],
+            "id",
+        ),
+    ],
+)
+def test_each_detail_that_is_removed_is_erased(db, folder, random, change, gone):
+    gallery, traces = populate(db, folder, random)
+    change(gallery)
+    db.purge()
+    assert found(folder, traces) & PERSONAL == PERSONAL - {gone}
+
+
+def test_a_suspension_that_was_lifted_is_erased(db, folder, random):
+    gallery, _ = populate(db, folder, random)
+    gallery.suspend(VICTIM)
+    db.compact()
+    gallery.resume(VICTIM)
+    db.purge()
+    files = [formats.bundles(path.read_bytes(), formats.TAIL_ALIGNMENT) for path in segment_files(folder)]
+    assert not any(row[-1] for bundles in files for _, sections in bundles for row in formats.rows(sections))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda db, gallery, random: gallery.calibrate(random_templates(random, 400, OLD), fpir=0.01),
+        lambda db, gallery, random: gallery.calibrate(
+            random_templates(random, 400, OLD), fpir=0.01, keep_strangers=True
+        ),
+        lambda db, gallery, random: gallery.configure(threshold=60),
+        lambda db, gallery, random: (
+            gallery.begin_renewal(NEW, threshold=9),
+            gallery.finish_renewal(drop_pending=True),
+        ),
+        lambda db, gallery, random: db.drop_gallery("g"),
+    ],
+    ids=["calibration", "other strangers", "fixed threshold", "renewal", "drop"],
+)
+def test_kept_strangers_are_erased(db, folder, random, change):
+    gallery, _ = populate(db, folder, random)
+    strangers = random_templates(random, 400, OLD)
+    traces = {"strangers": [row.tobytes() for row in strangers.bits]}
+    gallery.calibrate(strangers, fpir=0.01)
+    assert found(folder, traces) == set()
+    gallery.calibrate(strangers, fpir=0.01, keep_strangers=True)
+    db.purge()
+    assert found(folder, traces) == {"strangers"}
+    change(db, gallery, random)
+    assert found(folder, traces) == set()
+    assert db.check() == []
+
+
+def test_an_erased_block_is_given_up_whoever_still_refers_to_it(db, folder, random):
+    def is_mapped():
+        return str(block) in Path("/proc/self/maps").read_text()
+
+    gallery, _ = populate(db, folder, random)
+    (block,), forgotten = folder.glob("*.block"), state_of(db)
+    assert is_mapped() and gallery.search_many(random_templates(random, 100, OLD))
+    gallery.delete(VICTIM)
+    db.purge()
+    assert forgotten.galleries and not is_mapped()
+
+
+def test_a_backup_reads_its_own_moment_to_the_end(db, folder, random):
+    _, traces = populate(db, folder, random)
+    parts = db._transport.call(Call("Backup", gallery_pb2.BackupRequest(), sink=id))
+    data = next(parts).data
+    db.drop_gallery("g")
+    assert traces["row in a block"][0] in data + b"".join(part.data for part in parts)
+
+
+def test_tiny_galleries_stay_tiny(folder, random):
+    wide = external(2048)
+    with veildex.open(folder) as db:
+        for number in range(20):
+            gallery = db.create_gallery(str(number), wide)
+            gallery.enrol(["a", "b", "c"], random_templates(random, 3, wide))
+            gallery.enrol("d", random_templates(random, 1, wide))
+            gallery.delete("a")
+        db.purge()
+    with veildex.open(folder) as db:
+        db.compact()
+    assert sum(path.stat().st_size for path in segment_files(folder)) == 20 * 4096

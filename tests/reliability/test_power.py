@@ -19,6 +19,7 @@ STEPS = 25
 NEEDED = {
     "block in new_file",
     "tail in write",
+    "tail in new_file",
     "folder in _write_rows",
     "lmdb in LMDB's commit",
     "fresh in LMDB's commit",
@@ -31,6 +32,7 @@ NEEDED = {
 # Two guard against LMDB failing midway through a commit, which is not simulated. The third makes the
 # cutting off of a failed write last, which opening the folder does again.
 PRECAUTIONS = {"lmdb in _recover", "lmdb in _roll_back", "tail in _trim_tails"}
+AUDIT_LOG = {"jsonl in sync", "folder in sync"}  # which these tests do not read
 
 
 def wrecks_of_one_life(root, seed, skipped, kinds):
@@ -105,7 +107,7 @@ def no_real_syncs(small, monkeypatch):
 
 def test_nothing_acknowledged_is_lost_with_the_power(tmp_path):
     count = amount(200, 1000)
-    assert lose_power(tmp_path, count) - PRECAUTIONS == NEEDED
+    assert lose_power(tmp_path, count) - PRECAUTIONS - AUDIT_LOG == NEEDED
     report("power", losses=count)
 
 

@@ -53,7 +53,8 @@ class Load:
             assert self.gallery.enrol_if_new(name, self.templates(self.rows[people]))
         else:
             details = {"groups": f"site {number % 7}", "attributes": {"round": str(number)}}
-            self.gallery.enrol(self.names[people], self.templates(self.rows[people]), replace=True, **details)
+            others = self.templates(self.rows[people])  # of other faces, hence the force
+            self.gallery.enrol(self.names[people], others, replace=True, force=True, **details)
         self.writes += 1 + (number % 5 == 1)
 
     def administer(self):

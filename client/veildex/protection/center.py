@@ -59,8 +59,10 @@ def measure(units: Iterable[Rows]) -> Offset:
     if count < PEOPLE_MIN or not least < shared < _SHARED_MAX:
         return Offset(count, shared, None)
     if count < _MANY_PEOPLE:
-        # The mean of a few is partly themselves. Shortened so, it makes a threshold right for later people.
-        mean *= shared / squared_length
+        # `Protector.threshold` reads the offset from the centre's length. The mean of a few is partly
+        # themselves, and uncertain, so it is shortened until that reading errs on the tight side.
+        error = 2 * float(np.std(np.array(rows) @ mean)) / math.sqrt(count)
+        mean *= math.sqrt(max(shared**2 / squared_length - 2 * error, 0) / squared_length)
     return Offset(count, shared, mean.astype(np.float32))
 
 

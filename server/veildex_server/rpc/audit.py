@@ -102,6 +102,7 @@ class Audit:
         self._anonymous_second, self._anonymous_lines = 0, 0
         self._day, self._descriptor = "", -1
         self._unwritten, self._unsynced, self._failing = b"", False, False
+        self._is_new_file = False  # Its folder is still to be synced.
         self._writing = threading.Lock()
 
     def open(self) -> None:
@@ -135,7 +136,7 @@ class Audit:
         if old >= 0:
             with open(old, "rb") as finished:
                 os.fsync(finished)
-        sync_folder(self._folder)
+        self._is_new_file = not size
 
     def _failed(self, error: OSError) -> None:
         # Calls go on: deleting has to work on a full disk.
@@ -171,6 +172,9 @@ class Audit:
                 self._unsynced, copy = False, os.dup(self._descriptor)
             with open(copy, "rb") as file:
                 os.fsync(file)
+            if self._is_new_file:
+                self._is_new_file = False
+                sync_folder(self._folder)
         except OSError as error:
             self._failed(error)
 

@@ -152,6 +152,8 @@ def _say_what_changed(gallery: Gallery, before: GalleryInfo) -> None:
         f"It had {counted(before.templates, 'template')} of {counted(before.subjects, 'subject')}, "
         f"and has {after.templates:,} of {after.subjects:,}."
     )
+    if after.kept_strangers:
+        return  # Its threshold is measured again in the background.
     if after.threshold != before.threshold:
         say(f"To keep its rate, its threshold went from {before.threshold} to {after.threshold}.")
     say_if_calibration_is_due(after)
@@ -186,7 +188,8 @@ def _enrol_if_new(
     printer: Printer,
 ) -> None:
     """All is read first, so that a bad row enrols nobody and a subject's rows are judged together."""
-    formats, subjects, parts = gallery.formats, list[str](), []
+    before = gallery.info()
+    formats, subjects, parts = before.formats, list[str](), []
     groups, attributes = list[Any](), list[Any]()
     for batch in batches:
         if any(batch.suspended or ()):
@@ -211,7 +214,7 @@ def _enrol_if_new(
         ),
     )
     say(f"Enrolled {sum(map(bool, admissions)):,} of {counted(len(admissions), 'subject')}.")
-    say_if_calibration_is_due(gallery.info())
+    _say_what_changed(gallery, before)
     if not all(admissions):
         sys.exit(Exit.NO)
 

@@ -1,0 +1,167 @@
+"""A restore says what it undoes, and with the audit log repeats what must not be undone."""
+
+import shutil
+from datetime import UTC, datetime
+from types import SimpleNamespace
+
+import pytest
+
+import veildex
+from operations.tools import bare, ending
+from support import Server, external, ids, random_templates
+
+OLD, NEW = external(name="old"), external(name="new")
+
+
+@pytest.fixture
+def site(client, request, tmp_path, random):
+    """A gallery of twelve with two templates each, and its backup."""
+    remote = "grpc" in request.node.name
+    log = request.getfixturevalue("shared_server").data if remote else tmp_path / "data"
+    gallery, faces = client.create_gallery("staff", OLD, threshold=60), random_templates(random, 24, OLD)
+    gallery.enrol(ids(12) * 2, faces)
+    gallery.suspend("s11")
+    client.backup(tmp_path / "backup")
+
+    def restore(name="restored", **options):
+        return veildex.restore(tmp_path / "backup", tmp_path / name, **options or {"audit_folder": log})
+
+    def admitted():
+        with veildex.open(tmp_path / "restored") as restored:
+            assert restored.check() == []
+            results = restored.gallery("staff").identify_many(faces)
+        return {int(result.match.subject[1:]) for result in results if result}
+
+    return SimpleNamespace(gallery=gallery, faces=faces, restore=restore, admitted=admitted, folder=tmp_path)
+
+
+def test_an_enrolment_id_is_never_given_again(site, random):
+    def enrol_into(name):
+        veildex.restore(site.folder / "backup", site.folder / name)
+        with veildex.open(site.folder / name) as restored:
+            return restored.gallery("staff").enrol(ids(500, "b"), random_templates(random, 500, OLD))
+
+    given = [
+        *site.gallery.enrol("a", random_templates(random, 1, OLD)),
+        *enrol_into("one"),
+        *enrol_into("two"),
+    ]
+    assert len(set(given)) == 1001 and max(given) < 2**53
+
+
+def test_without_the_log_it_says_when_the_backup_was_made(site):
+    site.gallery.delete("s0")
+    report = site.restore(audit_folder=[])
+    assert 0 <= (datetime.now(UTC) - report.made_at).total_seconds() < 600
+    assert (report.later_writes, report.galleries[0].subjects, site.admitted()) == (None, 12, set(range(11)))
+
+
+def test_later_deletions_and_suspensions_are_repeated_and_erased(site):
+    gallery = site.gallery
+    gallery.delete("s10")
+    gallery.suspend("s1")
+    gallery.suspend("s2")
+    gallery.resume("s2")
+    gallery.resume("s11")
+    gallery.update("s3", groups="banned")
+    gallery.delete_enrolment(gallery.subject("s4").enrolments[0])
+    gallery.configure(threshold=55)
+    [staff] = site.restore().galleries
+    assert (staff.deleted, staff.suspended, staff.resumed) == (["s10"], ["s1"], ["s11", "s2"])
+    assert (staff.subjects, staff.changed, staff.later_threshold) == (11, ["s3"], 55)
+    stored = b"".join(path.read_bytes() for path in (site.folder / "restored").iterdir())
+    assert b"s10\0" not in stored
+    assert [bits.tobytes() in stored for bits in site.faces.bits[[10, 22, 4, 16]]] == [
+        False,
+        False,
+        False,
+        True,
+    ]
+    assert site.admitted() == set(range(12)) - {1, 10}
+
+
+def test_they_are_repeated_across_a_replacement_a_merge_and_a_renewal(site, random):
+    gallery = site.gallery
+    gallery.enrol(["s0", "s5"], random_templates(random, 2, OLD), replace=True)
+    gallery.merge("s1", into="s2")
+    gallery.merge("s11", into="s6")
+    gallery.begin_renewal(NEW, threshold=60)
+    gallery.enrol("s8", random_templates(random, 1, NEW))
+    renewed = [subject for subject in gallery.subjects() if subject not in ("s8", "s9")] * 2
+    gallery.renew(renewed, random_templates(random, len(renewed), NEW))
+    gallery.finish_renewal(drop_pending=True)
+    for subject in ("s3", "s7"):
+        gallery.delete_enrolment(gallery.subject(subject).enrolments[-1])
+    gallery.delete("s0", "s2", "s3")
+    gallery.suspend("s4")
+    gallery.suspend("s8")
+    [staff] = site.restore().galleries
+    assert (staff.deleted, staff.suspended) == (["s0", "s1", "s2", "s3", "s9"], ["s11", "s4", "s6", "s8"])
+    assert staff.renewed and "s5" in staff.changed and site.admitted() == {5, 7, 10}
+
+
+def test_a_drop_is_repeated_and_a_namesake_is_not_confused(client, site, random):
+    client.drop_gallery("staff")
+    client.create_gallery("staff", OLD).enrol("s0", site.faces[0])
+    assert site.restore().galleries[0].dropped
+    with veildex.open(site.folder / "restored") as restored:
+        assert restored.galleries() == []
+    (site.folder / "backup").unlink()
+    client.backup(site.folder / "backup")
+    [staff] = site.restore("again").galleries
+    assert (staff.dropped, staff.subjects) == (False, 1)
+
+
+def test_another_servers_log_deletes_nobody(site, random):
+    with veildex.open(site.folder / "elsewhere") as other:
+        gallery = other.create_gallery("staff", OLD)
+        gallery.enrol(ids(30_000), random_templates(random, 30_000, OLD))
+        gallery.delete(*ids(30_000))
+    assert site.restore(audit_folder=site.folder / "elsewhere").galleries[0].deleted == []
+
+
+def test_a_folder_with_no_log_is_refused(site):
+    with pytest.raises(veildex.InvalidInputError, match="has no audit log"):
+        site.restore(audit_folder=site.folder)
+    assert not (site.folder / "restored").exists()
+
+
+def test_a_revoked_secret_is_not_restored_with_its_face(embedded_client, tmp_path, random):
+    protector, face = (
+        veildex.Protector(veildex.Key(bytes(32)), dimension=64, per_subject=True),
+        random.normal(size=64),
+    )
+    gallery = embedded_client.create_gallery("vault", protector.format, threshold=500)
+    gallery.enrol("ann", protector.protect(face, secret="stolen card"))
+    embedded_client.backup(tmp_path / "backup")
+    gallery.enrol("ann", protector.protect(face, secret="new card"), replace=True)
+    report = veildex.restore(tmp_path / "backup", tmp_path / "restored", audit_folder=tmp_path / "data")
+    assert report.galleries[0].deleted == ["ann"]
+
+
+def test_revoked_tokens_stay_revoked_in_an_older_file_of_tokens(tmp_path):
+    with Server(tmp_path / "data") as server, server.connect() as client:
+        secrets = {name: client.create_token(name, "search") for name in ("kept", "revoked", "rotated")}
+        secrets["admin"] = server.token
+        client.backup(tmp_path / "backup")
+        shutil.copy(server.data / "tokens.json", tmp_path)
+        client.revoke_token("revoked")
+        client.rotate_token("rotated")
+        client.rotate_token("admin")
+    report = veildex.restore(tmp_path / "backup", tmp_path / "restored", audit_folder=server.data)
+    assert report.revoked_tokens == ["admin", "revoked", "rotated"]
+    shutil.copy(tmp_path / "tokens.json", tmp_path / "restored")
+    with Server(tmp_path / "restored") as server, bare(server) as start:
+        secrets["new admin"] = server.token
+        working = {
+            name for name, secret in secrets.items() if ending(start("ListGalleries", [b""], secret)) == "OK"
+        }
+    assert working == {"kept", "new admin"}
+
+
+def test_kept_strangers_are_restored(client, site, random):
+    site.gallery.calibrate(random_templates(random, 400, OLD), fpir=0.01, keep_strangers=True)
+    client.backup(site.folder / "backup", overwrite=True)
+    site.restore()
+    with veildex.open(site.folder / "restored") as restored:
+        assert restored.gallery("staff").info().kept_strangers == 400
