@@ -5,10 +5,10 @@ import pytest
 from scipy.stats import binom
 
 import veildex
+from search.parts import DIMENSION, KEY, mates_at, population
 from support import external, near, random_templates, unpack
 
-MATES, DISTRACTORS, DIMENSION = 1500, 3000, 96
-KEY = veildex.Key(bytes(range(32)))
+MATES, DISTRACTORS = 1500, 3000
 SCHEMES = {
     "biohash-512": {"bits": 512},
     "biohash-2048": {},
@@ -18,41 +18,7 @@ SCHEMES = {
 }
 
 
-def unit(vectors):
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-
-
-def population(random, kind, count):
-    faces = unit(random.standard_normal((count, DIMENSION)))
-    if kind == "off-centre":
-        faces += 0.8 * unit(np.ones((1, DIMENSION)))
-    elif kind == "clustered":
-        faces += unit(np.random.default_rng(1).standard_normal((6, DIMENSION)))[
-            random.integers(6, size=count)
-        ]
-    return unit(faces)
-
-
-def mates_at(random, protector, faces, threshold):
-    """For each face, the probe that has turned as far from it as the threshold allows."""
-    away = random.standard_normal(faces.shape)
-    away = unit(away - faces * (away * faces).sum(axis=1, keepdims=True))
-    references, low, high = (
-        unpack(protector.protect(faces)),
-        np.zeros((len(faces), 1)),
-        np.full((len(faces), 1), 2.0),
-    )
-    for _ in range(11):
-        angle = (low + high) / 2
-        distances = (
-            unpack(protector.protect(faces * np.cos(angle) + away * np.sin(angle))) != references
-        ).sum(axis=1)
-        within = distances[:, None] <= threshold
-        low, high = np.where(within, angle, low), np.where(within, high, angle)
-    return protector.probe(faces * np.cos(low) + away * np.sin(low))
-
-
-def assert_promise_kept(gallery, stored, probes, threshold):
+def assert_promise_kept(gallery, stored, probes, threshold, *, trees_may_give_way=False):
     distances = (unpack(stored[: len(probes)]) != unpack(probes)).sum(axis=1)
     assert distances.max() == threshold and distances.mean() > threshold - 0.5
     symbols, probe_symbols = unpack(stored), unpack(probes)
@@ -66,7 +32,8 @@ def assert_promise_kept(gallery, stored, probes, threshold):
             )
             # One-sided: a strategy that just kept its promise would fail this once in 10,000.
             assert found >= binom.ppf(1e-4, len(probes), recall), (strategy, recall, found / len(probes))
-            if strategy:  # It must also be approximate, or the promise is idle.
+            # It must also be approximate, or the promise is idle.
+            if strategy == "sieve" or (strategy == "tree" and not trees_may_give_way):
                 assert {result.strategy for result in results} == {strategy}
                 assert strategy == "tree" or np.mean([result.penetration for result in results]) < 0.3
             for row in range(0, len(probes), 10):
@@ -93,10 +60,21 @@ def test_promise_holds_for_every_scheme(embedded_client, random, scheme, kind):
     )
     stored, probes = protector.protect(faces), mates_at(random, protector, faces[:MATES], threshold)
     gallery = enrolled(embedded_client, stored)
-    assert_promise_kept(gallery, stored, veildex.Templates(probes.bits, probes.format), threshold)
+    # Without hints, so many errors could spoil every tree.
+    unhinted = veildex.Templates(probes.bits, probes.format)
+    assert_promise_kept(gallery, stored, unhinted, threshold, trees_may_give_way=True)
     assert (probes.hints is not None) == scheme.startswith(("biohash", "iom-grp"))
     if probes.hints is not None:
         assert_promise_kept(gallery, stored, probes, threshold)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_promise_holds_without_hints_where_the_trees_can_keep_it(embedded_client, random, scheme):
+    protector = veildex.Protector(None if scheme == "sign" else KEY, dimension=DIMENSION, **SCHEMES[scheme])
+    faces, threshold = population(random, "off-centre", MATES + DISTRACTORS), 14
+    stored, probes = protector.protect(faces), mates_at(random, protector, faces[:MATES], threshold)
+    unhinted = veildex.Templates(probes.bits, probes.format)
+    assert_promise_kept(enrolled(embedded_client, stored), stored, unhinted, threshold)
 
 
 @pytest.mark.parametrize(("bits", "symbol_bits"), [(100, 1), (600, 3), (800, 8)])

@@ -1,20 +1,22 @@
-"""The cheapest filter that keeps the promise, for each radius, and what a walk through a tree costs.
+"""The cheapest filter that keeps the promise, for each radius, and what a walk through the trees costs.
 
 A wider filter reads more planes and lets fewer strangers through. The costs only steer that trade:
-a wrong one makes a search slower, and never makes it miss more.
+a wrong one makes a search slower, and never makes it miss more. `kernels.scan` applies the filters.
 """
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from veildex import hints
-from veildex_server.index.recall import ErrorModel, Floats, normal_cdf
+from veildex_server.index.recall import ErrorModel, Floats, bands_of, normal_cdf, tree_stretch
 from veildex_server.kernels import forest
-from veildex_server.kernels.job import FILTER
+from veildex_server.kernels.jit import Words
 from veildex_server.kernels.machine import PASS_PLANES
+from veildex_server.kernels.records import FILTER
+from veildex_server.kernels.rows import distances
 
 _PLANE_NS = 0.003  # for each row, streamed from memory
 _CACHED_PLANE_NS = 0.0016  # for each row, when a batch shares the planes
@@ -22,45 +24,53 @@ _ROW_NS, _LINE_NS, _SYMBOL_WORD_NS = 4.0, 5.5, 0.4  # to fetch and compare one s
 _LEAF_NS = 70.0
 _LEAF_CROWDING = 1.5  # Faces are not uniform, so the likely leaves are fuller than the average.
 _LEAVES_MAX = 1 << 17
-_RADII = 257  # Tables are worked out at so many radii; each other takes the next larger one's filter.
+_TYPICAL_PROBES = 8
+_SAMPLE_PAIRS = 2048
+_RADII = 257  # Filters are chosen at so many radii; each other takes the next larger one's.
 
 
 class Spread(NamedTuple):
     """Of the distance between strangers, as a share of the symbols."""
 
-    mean: float
-    deviation: float
+    mean: float = 0.5
+    deviation: float = 0.0
+
+    @classmethod
+    def of(cls, rows: Words, bits: int, symbol_bits: int) -> Self:
+        """Measured on random pairs of rows, and rounded so that similar blocks share their filters."""
+        a, b = np.random.default_rng(0).integers(len(rows), size=(2, _SAMPLE_PAIRS))
+        shares = distances(rows.take(a, axis=0), rows.take(b, axis=0), symbol_bits) / (bits // symbol_bits)
+        low, middle = np.quantile(shares, [0.0228, 0.5])  # Only the lower tail gets through a filter.
+        return cls(round(float(middle), 2), round(float(middle - low) / 2, 3))
 
 
 class Need(NamedTuple):
+    """All that the choice of filters depends on."""
+
     model: ErrorModel
     symbol_bits: int
     spread: Spread
-    radius: int
+    radius: int  # the largest distance of interest
     recall: float  # 1 for an exact answer
     batched: bool
 
     @property
     def row_ns(self) -> float:
+        """The cost of comparing one row in full."""
         bits = self.model.symbols * self.symbol_bits
-        return (
-            _ROW_NS
-            + bits / 512 * _LINE_NS
-            + (self.symbol_bits > 1) * self.symbol_bits * bits / 64 * _SYMBOL_WORD_NS
-        )
+        folding_ns = self.symbol_bits * bits / 64 * _SYMBOL_WORD_NS if self.symbol_bits > 1 else 0
+        return _ROW_NS + bits / 512 * _LINE_NS + folding_ns
 
-    def planes_ns(self, planes: Any) -> Any:
-        """A pass costs the processor the same however few planes it has."""
-        return np.maximum(
-            -(-planes // PASS_PLANES) * PASS_PLANES * _CACHED_PLANE_NS,
-            0 if self.batched else planes * _PLANE_NS,
-        )
+    def planes_ns(self, planes: int) -> float:
+        """For each row. A pass costs the processor the same however few planes it has."""
+        passes = -(-planes // PASS_PLANES)
+        return max(passes * PASS_PLANES * _CACHED_PLANE_NS, 0 if self.batched else planes * _PLANE_NS)
 
 
 class Filters(NamedTuple):
-    table: NDArray[Any]  # of `kernels.job.FILTER`
-    row_ns: Floats  # the cost for each row of a block, by radius
-    widest: int
+    table: NDArray[Any]  # a `kernels.records.FILTER` for each radius
+    row_ns: Floats  # for each radius, the cost for each row of a block
+    sieve_width: int  # the widest in the table; 0 if every filter is exact
 
 
 def _exact(need: Need, radii: NDArray[Any]) -> tuple[NDArray[Any], Floats]:
@@ -80,56 +90,65 @@ def _exact(need: Need, radii: NDArray[Any]) -> tuple[NDArray[Any], Floats]:
     return skipped[costs.argmin(axis=1)], costs.min(axis=1)
 
 
+def _sieve(need: Need, radii: NDArray[Any], width: int) -> tuple[NDArray[Any], Floats]:
+    """How many errors a sieve of that width must allow, and its cost."""
+    z = np.linspace(-6, 3, 37)
+    strangers = ((need.spread.mean + z * need.spread.deviation).clip(0, 1) * need.model.symbols).round()
+    weights = np.exp(-z * z / 2) / np.exp(-z * z / 2).sum()
+    chances = need.model.errors_cdf(width, np.concatenate((radii, strangers.astype(int))))
+    of_mates, of_strangers = chances[: len(radii)], chances[len(radii) :]
+    allowed = np.maximum.accumulate((of_mates[:, :-1] < need.recall).sum(axis=1))
+    survivors = (weights @ of_strangers)[allowed]
+    return allowed, need.planes_ns(width * need.symbol_bits) + survivors * need.row_ns
+
+
 @lru_cache(256)
-def choose(need: Need, force_sieve: bool) -> Filters:
+def _cheapest(need: Need, force_sieve: bool) -> Filters:
     radii = np.unique(np.linspace(0, need.radius, _RADII).round().astype(int))
     table = np.zeros(len(radii), FILTER)
     table["skipped"], costs = _exact(need, radii)
-    if need.recall < 1:
-        flips = need.model.band_flips(radii)
-        table["flips"][:, : flips.shape[1]] = flips
-        costs = np.full(len(radii), np.inf) if force_sieve and need.model.widths() else costs
-        z = np.linspace(-6, 3, 37)
-        strangers = ((need.spread.mean + z * need.spread.deviation).clip(0, 1) * need.model.symbols).round()
-        weights = np.exp(-z * z / 2) / np.exp(-z * z / 2).sum()
-        for width in need.model.widths():
-            chances = need.model.errors_cdf(width, np.concatenate((radii, strangers.astype(int))))
-            allowed = np.maximum.accumulate((chances[: len(radii), :-1] < need.recall).sum(axis=1))
-            survivors = (weights @ chances[len(radii) :])[allowed]
-            cost = need.planes_ns(width * need.symbol_bits) + survivors * need.row_ns
-            cheaper = cost < costs
-            table["width"][cheaper], table["allowed"][cheaper] = width, allowed[cheaper]
-            costs[cheaper] = cost[cheaper]
-    places = np.searchsorted(radii, np.arange(need.radius + 1))
-    return Filters(table[places], costs[places], int(table["width"].max()))
+    widths = need.model.widths() if need.recall < 1 else []
+    if force_sieve and widths:
+        costs[:] = np.inf
+    for width in widths:
+        allowed, cost = _sieve(need, radii, width)
+        cheaper = cost < costs
+        table["width"][cheaper], table["allowed"][cheaper] = width, allowed[cheaper]
+        costs[cheaper] = cost[cheaper]
+    next_larger = np.searchsorted(radii, np.arange(need.radius + 1))
+    return Filters(table[next_larger], costs[next_larger], int(table["width"].max()))
 
 
 @lru_cache(256)
-def without_sieve(need: Need) -> NDArray[Any]:
-    table = choose(need, False).table.copy()
+def choose(need: Need, likely_radius: int, force_sieve: bool = False) -> Filters:
+    """Where the sieve does not pay at the radius that a search is likely to end at, it is not used at all."""
+    filters = _cheapest(need, force_sieve)
+    if not filters.sieve_width or filters.table[likely_radius]["width"]:
+        return filters
+    table = filters.table.copy()
     table["width"] = 0
-    return table
+    return Filters(table, filters.row_ns, 0)
 
 
 @lru_cache(1024)
 def _leaves_visited(need: Need, trees: int, depth: int) -> float:
-    """By a typical probe, whose reliable symbols lie anywhere."""
-    symbols, random = need.model.symbols, np.random.default_rng(0)
-    probe = np.zeros(-(-symbols * need.symbol_bits // 64), np.uint64)
+    """By a typical probe, whose reliable symbols lie anywhere. Infinite if the trees would give way."""
+    symbols, symbol_bits, miss = need.model.symbols, need.symbol_bits, 1 - need.recall
+    probe = np.zeros(-(-symbols * symbol_bits // 64), np.uint64)
     tree_symbols = np.arange(trees * depth, dtype=np.uint32).reshape(trees, depth)
-    flips, visited = need.model.band_flips(np.array([need.radius]))[0], 0
-    for bands in hints.from_margins(random.random((8, symbols))):
-        own = bands if need.model.choices else bands[:0]
-        leaves = forest.likely_leaves(
-            probe, own, flips, tree_symbols, need.symbol_bits, 1 - need.recall, _LEAVES_MAX
-        )
-        if not len(leaves):
-            return np.inf
-        visited += len(leaves)
-    return visited / 8
+    if need.model.hinted:
+        stretched = round(need.radius * tree_stretch(need.model, trees * depth))
+        flips = bands_of(need.model).flips[min(stretched, symbols)]
+        counts = [
+            len(forest.likely_leaves(probe, bands, flips, tree_symbols, symbol_bits, miss, _LEAVES_MAX))
+            for bands in hints.from_margins(np.random.default_rng(0).random((_TYPICAL_PROBES, symbols)))
+        ]
+    else:
+        counts = [len(forest.nearby_leaves(probe, need.radius, tree_symbols, symbol_bits, miss, _LEAVES_MAX))]
+    return sum(counts) / len(counts) if all(counts) else np.inf
 
 
-def tree_ns(need: Need, count: int, trees: int, depth: int) -> float:
+def trees_ns(need: Need, count: int, trees: int, depth: int) -> float:
     """The cost of searching a block of `count` rows by its trees."""
     leaf_rows = _LEAF_CROWDING * count / (1 << depth * need.symbol_bits)
     return _leaves_visited(need, trees, depth) * (_LEAF_NS + leaf_rows * need.row_ns)

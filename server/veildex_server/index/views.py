@@ -1,20 +1,25 @@
-"""A segment as the kernels see it: its arrays' addresses, with the rows that a search must pass over."""
+"""A segment as one audience sees it: its record for the kernels, with the rows that they must pass over."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from veildex.templates import TemplateFormat
-from veildex_server.index.filters import Spread
+from veildex_server.index.recall import ErrorModel, tree_stretch
 from veildex_server.kernels import planes
 from veildex_server.kernels.jit import Bytes
-from veildex_server.kernels.rows import distances
-from veildex_server.storage.segment import Segment, bitmap
+from veildex_server.kernels.records import (
+    BinsRecord,
+    ForestRecord,
+    PlanesRecord,
+    SegmentRecord,
+    TextRecord,
+    address_of,
+)
+from veildex_server.storage.segment import Segment, Tree, bitmap
 from veildex_server.storage.texts import Texts
 
-_VIEWS_MAX = 64  # kept for each segment; one takes up to two bits a row
-_SAMPLE_PAIRS = 2048
+_AUDIENCES_MAX = 64  # remembered for each segment; one takes up to two bits a row
 
 
 class Audience(NamedTuple):
@@ -24,25 +29,57 @@ class Audience(NamedTuple):
     suspended_too: bool = False
 
 
-class View(NamedTuple):
-    record: tuple[Any, ...]  # of `kernels.job.SEGMENT`
-    visible: int
-    hidden: Bytes | None
-    excluded: Bytes | None  # the part of `hidden` that no deletion changes
-    dead: Bytes | None
+class SegmentView(NamedTuple):
+    """The record has addresses: use it only while both the segment and this are held."""
+
+    record: SegmentRecord
+    visible_rows: int
+    dead: Bytes | None  # Bitmaps: the deleted rows,
+    excluded: Bytes | None  # those outside the audience,
+    hidden: Bytes | None  # and the two together.
 
 
-def _address(array: NDArray[Any] | None) -> int:
-    return 0 if array is None else array.ctypes.data
+def _text_record(column: Texts) -> TextRecord:
+    return TextRecord(
+        codes=address_of(column.codes) if column.entries > 1 else 0,
+        offsets=address_of(column.offsets),
+        data=address_of(column.data),
+        entries=column.entries,
+        data_bytes=len(column.data),
+    )
 
 
-def _texts(column: Texts) -> tuple[int, ...]:
-    return (
-        _address(column.codes),
-        _address(column.offsets),
-        _address(column.data),
-        column.entries,
-        len(column.data),
+def _forest_record(tree: Tree, format: TemplateFormat) -> ForestRecord:
+    trees, depth = tree.symbols.shape
+    return ForestRecord(
+        nodes=address_of(tree.nodes),
+        leaves=address_of(tree.leaves),
+        symbols=address_of(tree.symbols),
+        trees=trees,
+        depth=depth,
+        stretch=tree_stretch(ErrorModel.of(format, hinted=True), trees * depth),
+    )
+
+
+_NO_PLANES, _NO_FOREST = PlanesRecord(), ForestRecord()
+
+
+def _record(segment: Segment, format: TemplateFormat, hidden: Bytes | None) -> SegmentRecord:
+    rows, block = segment.rows, segment.block
+    return SegmentRecord(
+        row_count=len(rows),
+        rows=address_of(rows.source),
+        planes=planes.record(block.planes, len(rows), format.bits) if block else _NO_PLANES,
+        hidden=address_of(hidden),
+        bins=BinsRecord(
+            patterns=address_of(segment.patterns),
+            starts=address_of(block.bin_starts) if block else 0,
+            bin_count=len(segment.patterns) if block else 0,
+        ),
+        forest=_forest_record(block.tree, format) if block and block.tree else _NO_FOREST,
+        enrolments=address_of(rows.enrolments),
+        subjects=_text_record(rows.subjects),
+        attributes=_text_record(rows.attributes),
     )
 
 
@@ -50,50 +87,27 @@ def _excluded(segment: Segment, audience: Audience) -> Bytes | None:
     suspended, masks = segment.rows.suspended, []
     if audience.groups is not None:
         masks.append(~segment.in_groups(audience.groups))
-    if not audience.suspended_too and len(suspended.data) > suspended.entries:
+    some_are_suspended = len(suspended.data) > suspended.entries  # Every entry has a NUL.
+    if some_are_suspended and not audience.suspended_too:
         masks.append(suspended.containing("1"))
     if not masks or not (mask := np.logical_or.reduce(masks)).any():
         return None
     return bitmap(len(mask), np.packbits(mask, bitorder="little"))
 
 
-def view(segment: Segment, format: TemplateFormat, audience: Audience) -> View:
-    """The record holds addresses: use it only while both the segment and the view are held."""
-    views: dict[Audience, View] = segment.memo.setdefault("views", {})
+def view_of(segment: Segment, format: TemplateFormat, audience: Audience) -> SegmentView:
+    views: dict[Audience, SegmentView] = segment.memo.setdefault("views", {})
     known = views.get(audience)
     if known and known.dead is segment.dead:
         return known
-    excluded = known.excluded if known else _excluded(segment, audience)
-    hidden = (
-        segment.dead if excluded is None else excluded if segment.dead is None else excluded | segment.dead
-    )
-    rows, block = segment.rows, segment.block
-    stripes, bins = (0, 0, 0), (_address(segment.patterns), 0, 0)
-    forest: tuple[int, ...] = (0, 0, 0, 0, 0)
-    if block:
-        stripe_rows, _, plane_bytes = planes.stripe_shape(len(rows), format.bits)
-        stripes = _address(block.planes), stripe_rows, plane_bytes
-        bins = _address(segment.patterns), len(segment.patterns), _address(block.bin_starts)
-        if tree := block.tree:
-            forest = _address(tree.nodes), _address(tree.leaves), _address(tree.symbols), *tree.symbols.shape
-    record = (
-        *(len(rows), _address(rows.source), _address(rows.enrolments), _address(hidden)),
-        *(*stripes, *bins, *forest, _texts(rows.subjects), _texts(rows.attributes)),
-    )
-    visible = segment.live_count
-    if excluded is not None and hidden is not None:
-        visible = len(rows) - int(np.bitwise_count(hidden.view(np.uint64)).sum())
-    if len(views) >= _VIEWS_MAX:
+    excluded = known.excluded if known else _excluded(segment, audience)  # No deletion changes it.
+    if excluded is None:
+        hidden, visible_rows = segment.dead, segment.live_count
+    else:
+        hidden = excluded if segment.dead is None else excluded | segment.dead
+        visible_rows = len(segment.rows) - int(np.bitwise_count(hidden.view(np.uint64)).sum())
+    view = SegmentView(_record(segment, format, hidden), visible_rows, segment.dead, excluded, hidden)
+    if len(views) >= _AUDIENCES_MAX:
         views.clear()
-    made = views[audience] = View(record, visible, hidden, excluded, segment.dead)
-    return made
-
-
-def spread(block: Segment, format: TemplateFormat) -> Spread:
-    """Measured on random pairs of rows, and rounded so that similar blocks share their filters."""
-    if "spread" not in block.memo:
-        a, b = np.random.default_rng(0).integers(len(block.rows), size=(2, _SAMPLE_PAIRS))
-        shares = distances(block.rows.words(a), block.rows.words(b), format.symbol_bits) / format.symbols
-        low, middle = np.quantile(shares, [0.0228, 0.5])  # Only the lower tail gets through a filter.
-        block.memo["spread"] = Spread(round(float(middle), 2), round(float(middle - low) / 2, 3))
-    return Spread(*block.memo["spread"])
+    views[audience] = view
+    return view

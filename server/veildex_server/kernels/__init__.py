@@ -1,1 +1,4 @@
-"""Numba kernels: arrays in, arrays out. They know no file, thread or message, and check no shape."""
+"""Numba kernels: arrays in, arrays out. They know no file, thread or message, and check no shape.
+
+A search starts in `search`, and is described to it by `records`.
+"""

@@ -1,4 +1,4 @@
-"""How the kernels are compiled and cached."""
+"""How the kernels are compiled, and the types of their arrays. `cache` keeps them between starts."""
 
 import contextlib
 import hashlib
@@ -10,6 +10,8 @@ import numba
 import numpy as np
 from numba import types
 from numpy.typing import NDArray
+
+from veildex_server.kernels.cache import ForgivingCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Bytes = NDArray[np.uint8]
@@ -48,7 +50,7 @@ def kernel(*arguments: Any, nogil: bool = True) -> Callable[[Function], Function
         function.__qualname__ += f"_{_VERSION}"
         dispatcher = numba.njit(nogil=nogil, error_model="numpy")(function)
         with contextlib.suppress(RuntimeError):  # No folder is writable: compile on every start.
-            dispatcher.enable_caching()
+            dispatcher._cache = ForgivingCache(function)
         dispatcher.compile(arguments)
         dispatcher.disable_compile()
         return cast(Function, dispatcher)
@@ -64,3 +66,8 @@ def inner(function: Function) -> Function:
 def inline(function: Function) -> Function:
     """A small part of a kernel, always inlined. Unlike `inner`, it may return a view of an array."""
     return cast(Function, numba.njit(_nrt=True, forceinline=True, **_PART)(function))
+
+
+def step(function: Function) -> Function:
+    """A part that is pasted into its caller before compiling, so its callees are optimised only once."""
+    return cast(Function, numba.njit(inline="always", **_PART)(function))

@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, register_model
+from numpy.typing import NDArray
 
 from veildex_server.kernels.jit import inline
 
@@ -87,7 +89,7 @@ swap_bytes = _operation(_WORD, _WORD)(ir.IRBuilder.bswap)
 lowest_bit = _operation(_INT, _INT)(lambda builder, word: builder.cttz(word, ir.IntType(1)(0)))
 peek = _operation(_INT, _INT)(lambda builder, address: builder.load(_word_at(builder, address)))
 _pointer = _operation(types.voidptr, _INT)(
-    lambda builder, at: builder.inttoptr(at, ir.IntType(8).as_pointer())
+    lambda builder, address: builder.inttoptr(address, ir.IntType(8).as_pointer())
 )
 
 
@@ -113,8 +115,8 @@ def pass_at(builder: Any, address: Any) -> Any:
 
 def _add(builder: Any, counter: Any, vector_of: Callable[[int], Any]) -> Any:
     """Add 16 vectors to the four low digits of a counter, and return the carry: 15 carry-save adders."""
-    places = [builder.add(counter, _I64(level * VECTOR_BYTES)) for level in range(4)]
-    digits = [_load(builder, place) for place in places]
+    addresses = [builder.add(counter, _I64(level * VECTOR_BYTES)) for level in range(4)]
+    digits = [_load(builder, address) for address in addresses]
 
     def carry_of(level: int, first: int) -> Any:
         if level < 0:
@@ -125,8 +127,8 @@ def _add(builder: Any, counter: Any, vector_of: Callable[[int], Any]) -> Any:
         return builder.or_(builder.and_(digit, a), builder.and_(half, b))
 
     carry = carry_of(3, 0)
-    for place, digit in zip(places, digits, strict=True):
-        _store(builder, place, digit)
+    for address, digit in zip(addresses, digits, strict=True):
+        _store(builder, address, digit)
     return carry
 
 
@@ -155,3 +157,9 @@ def add_cached_planes(builder: Any, planes: Any, flip: Any, offset: Any, counter
 @inline
 def array_at(address: int, shape: Any, dtype: Any) -> Any:
     return numba.carray(_pointer(address), shape, dtype)
+
+
+def aligned_zeros(count: int, dtype: Any) -> NDArray[Any]:
+    """So many 64-bit words, starting on a cache line, so that no vector straddles two."""
+    memory = np.zeros(count + VECTOR_BYTES // 8, dtype)
+    return memory[-memory.ctypes.data % VECTOR_BYTES // 8 :][:count]

@@ -3,12 +3,14 @@
 A row is a template's packed bytes, padded with zeros to whole little-endian 64-bit words.
 """
 
+from typing import Any
+
 import numpy as np
 
 from veildex_server.kernels.jit import INT, Codes, Ints, Words, inner, kernel, reads, signed
 from veildex_server.kernels.machine import popcount, swap_bytes
 
-ROWS = reads(np.uint64, 2)
+TEMPLATES = reads(np.uint64, 2)
 
 
 @inner
@@ -17,7 +19,7 @@ def bit_of(row: Words, position: int) -> int:
 
 
 @inner
-def mix(state: int) -> int:
+def _mix(state: int) -> int:
     """Scramble 64 bits, as SplitMix64 does."""
     word = np.uint64(state)
     word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -26,15 +28,26 @@ def mix(state: int) -> int:
 
 
 @inner
-def digest(row: Words, state: int) -> int:
+def _digest(row: Words, state: int) -> int:
     for word in row:
-        state = mix(state + signed(word) + 1)
+        state = _mix(state + signed(word) + 1)
     return state
+
+
+@inner
+def draw(probe: Words, count: int, choices: Any) -> None:
+    """Put in `choices[:count]` a random sample of the numbers below `len(choices)`, seeded by the probe."""
+    for index in range(len(choices)):
+        choices[index] = index
+    seed = _digest(probe, 0)
+    for index in range(count):
+        other = index + ((_mix(seed + index) & 0xFFFFFFFF) * (len(choices) - index) >> 32)
+        choices[index], choices[other] = choices[other], choices[index]
 
 
 # For each symbol width, a word with a bit at the start of each symbol, the first at the top.
 _SYMBOL_STARTS = np.array(
-    [sum(1 << at for at in range(63, -1, -max(width, 1))) for width in range(9)], np.uint64
+    [sum(1 << bit for bit in range(63, -1, -max(width, 1))) for width in range(9)], np.uint64
 )
 
 
@@ -59,28 +72,28 @@ def distance(a: Words, b: Words, symbol_bits: int) -> int:
     return total
 
 
-@kernel(ROWS, ROWS, INT, nogil=False)
+@kernel(TEMPLATES, TEMPLATES, INT, nogil=False)
 def distances(a: Words, b: Words, symbol_bits: int) -> Ints:
     """The distance between each row of `a` and the same row of `b`, or its only row."""
-    found = np.empty(len(a), np.int64)
+    apart = np.empty(len(a), np.int64)
     for row in range(len(a)):
-        found[row] = distance(a[row], b[row % len(b)], symbol_bits)
-    return found
+        apart[row] = distance(a[row], b[row % len(b)], symbol_bits)
+    return apart
 
 
-@kernel(ROWS, ROWS, reads(np.uint32))
+@kernel(TEMPLATES, TEMPLATES, reads(np.uint32))
 def first_copies(head: Words, rest: Words, owners: Codes) -> Ints:
     """For each row of `head` and then `rest`, the first with the same owner and the same bits."""
     firsts = np.arange(len(owners))
-    sharing = np.zeros(signed(owners.max()) + 1, np.uint32)
+    rows_of_owner = np.zeros(signed(owners.max()) + 1, np.uint32)
     for owner in owners:
-        sharing[owner] += 1
-    slots = np.full(2 * len(owners), -1, np.int32)
+        rows_of_owner[owner] += 1
+    slots = np.full(2 * len(owners), -1, np.int32)  # a hash table of rows, with linear probing
     for index, owner in enumerate(owners):
-        if sharing[owner] == 1:
+        if rows_of_owner[owner] == 1:
             continue
         row = head[index] if index < len(head) else rest[index - len(head)]
-        slot = digest(row, signed(owner)) % len(slots)
+        slot = _digest(row, signed(owner)) % len(slots)
         while firsts[index] == index and slots[slot] >= 0:
             other = slots[slot]
             known = head[other] if other < len(head) else rest[other - len(head)]

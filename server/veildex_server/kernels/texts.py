@@ -6,7 +6,7 @@ with the end of the last. Entries are ordered by their bytes.
 
 import numpy as np
 
-from veildex_server.kernels.jit import Bytes, Codes, Ints, inner, kernel, reads, signed
+from veildex_server.kernels.jit import Bytes, Codes, Ints, inner, kernel, reads, signed, step
 from veildex_server.kernels.machine import prefetch
 
 _TABLE = reads(np.int64), reads(np.uint8)
@@ -14,12 +14,12 @@ _INSERTION_SORT_MAX = 24
 
 
 @inner
-def compare(a: Bytes, at_a: int, b: Bytes, at_b: int) -> int:
-    """Negative, zero or positive as the entry at `a[at_a]` sorts before, with or after the other."""
-    while a[at_a] == b[at_b] and a[at_a]:
-        at_a += 1
-        at_b += 1
-    return signed(a[at_a]) - signed(b[at_b])
+def compare(a: Bytes, start_a: int, b: Bytes, start_b: int) -> int:
+    """Negative, zero or positive as the entry at `a[start_a]` sorts before, with or after the other."""
+    while a[start_a] == b[start_b] and a[start_a]:
+        start_a += 1
+        start_b += 1
+    return signed(a[start_a]) - signed(b[start_b])
 
 
 @kernel(*_TABLE, reads(np.uint32))
@@ -37,50 +37,63 @@ def gather(offsets: Ints, data: Bytes, entries: Codes) -> tuple[Ints, Bytes]:
     return ends, gathered
 
 
-@kernel(*_TABLE)
-def rank(offsets: Ints, data: Bytes) -> tuple[Codes, Codes]:
-    """Each entry's place among the distinct entries, and an entry for each place. A radix sort."""
+@step
+def _insertion_sort(data: Bytes, order: Codes, starts: Ints, low: int, high: int, depth: int) -> None:
+    """Sort a range of entries whose first `depth` bytes agree."""
+    for index in range(low + 1, high):
+        entry, start, gap = order[index], starts[index], index
+        while gap > low and compare(data, starts[gap - 1] + depth, data, start + depth) > 0:
+            order[gap], starts[gap] = order[gap - 1], starts[gap - 1]
+            gap -= 1
+        order[gap], starts[gap] = entry, start
+
+
+@step
+def _radix_sort(offsets: Ints, data: Bytes) -> tuple[Codes, Ints]:
+    """The entries in order, and where each of them starts."""
     count = len(offsets) - 1
     order, spare = np.arange(count, dtype=np.uint32), np.empty(count, np.uint32)
     starts, spare_starts = offsets[:-1].copy(), np.empty(count, np.int64)
     digits, cursors = np.empty(count, np.uint8), np.empty(257, np.int64)
-    pending = [(0, count, 0)]
+    pending = [(0, count, 0)]  # ranges still to sort, each with the number of bytes that agree in it
     while pending:
         low, high, depth = pending.pop()
         if high - low <= _INSERTION_SORT_MAX:
-            for index in range(low + 1, high):
-                entry, start, at = order[index], starts[index], index
-                while at > low and compare(data, starts[at - 1] + depth, data, start + depth) > 0:
-                    order[at], starts[at] = order[at - 1], starts[at - 1]
-                    at -= 1
-                order[at], starts[at] = entry, start
+            _insertion_sort(data, order, starts, low, high, depth)
             continue
         cursors[:] = 0
         for index in range(low, high):
             digits[index] = data[starts[index] + depth]
             cursors[digits[index] + 1] += 1
-        shared = cursors[digits[low] + 1] == high - low
+        all_alike = cursors[digits[low] + 1] == high - low
         cursors[0] = low
         for digit in range(256):
             if digit and cursors[digit + 1] > 1:
                 pending.append((cursors[digit], cursors[digit] + cursors[digit + 1], depth + 1))
             cursors[digit + 1] += cursors[digit]
-        if not shared:
+        if not all_alike:
             for index in range(low, high):
-                at = cursors[digits[index]]
-                spare[at], spare_starts[at] = order[index], starts[index]
+                target = cursors[digits[index]]
+                spare[target], spare_starts[target] = order[index], starts[index]
                 cursors[digits[index]] += 1
             for index in range(low, high):
                 order[index], starts[index] = spare[index], spare_starts[index]
-    distinct = 0
-    for index in range(count):
-        prefetch(data.ctypes.data + starts[min(index + 16, count - 1)])
+    return order, starts
+
+
+@kernel(*_TABLE)
+def rank(offsets: Ints, data: Bytes) -> tuple[Codes, Codes]:
+    """Each entry's rank among the distinct entries, and an entry of each rank."""
+    order, starts = _radix_sort(offsets, data)
+    ranks, distinct = np.empty(len(order), np.uint32), 0
+    for index in range(len(order)):
+        prefetch(data.ctypes.data + starts[min(index + 16, len(order) - 1)])
         entry = order[index]
         if index == 0 or compare(data, starts[index - 1], data, starts[index]):
             order[distinct] = entry
             distinct += 1
-        spare[entry] = distinct - 1
-    return spare, order[:distinct]
+        ranks[entry] = distinct - 1
+    return ranks, order[:distinct]
 
 
 @kernel(*_TABLE, reads(np.uint32), reads(np.uint32), *_TABLE)
@@ -96,13 +109,13 @@ def locate(
     for index in range(bounds.shape[1]):
         for side in range(2):
             # Gallop from the last answer, so that a large batch costs one merge.
-            step, high = 1 if index or side else len(order), len(order)
+            stride, high = 1 if index or side else len(order), len(order)
             while low < high:
-                at = min(low + step - 1, (low + high) // 2)
-                if compare(data, offsets[codes[order[at]]], wanted, wanted_offsets[index]) < side:
-                    low, step = at + 1, min(2 * step, len(order))
+                middle = min(low + stride - 1, (low + high) // 2)
+                if compare(data, offsets[codes[order[middle]]], wanted, wanted_offsets[index]) < side:
+                    low, stride = middle + 1, min(2 * stride, len(order))
                 else:
-                    high = at
+                    high = middle
             bounds[side, index] = low
     return bounds[0], bounds[1]
 
@@ -110,14 +123,14 @@ def locate(
 @kernel(*_TABLE, reads(np.uint8))
 def containing(offsets: Ints, data: Bytes, needle: Bytes) -> Bytes:
     """1 for each entry that contains `needle`."""
-    found = np.zeros(len(offsets) - 1, np.uint8)
-    for entry in range(len(found)):
+    contains = np.zeros(len(offsets) - 1, np.uint8)
+    for entry in range(len(contains)):
         for start in range(offsets[entry], offsets[entry + 1] - len(needle)):
             same = 0
             while same < len(needle) and data[start + same] == needle[same]:
                 same += 1
-            found[entry] |= same == len(needle)
-    return found
+            contains[entry] |= same == len(needle)
+    return contains
 
 
 @kernel(reads(np.uint32))

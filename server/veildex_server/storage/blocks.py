@@ -62,7 +62,7 @@ def plant(pieces: Pieces, symbols: Codes, symbol_bits: int, nodes: list[Codes]) 
 
 
 def _tree_symbols(format: TemplateFormat, count: int, seed: int) -> Codes:
-    """Disjoint sets of symbols. They are random, since the promise of recall must hold for any mate."""
+    """Disjoint sets of symbols. They are random, so that errors in neighbouring symbols are spread out."""
     depth = max(round(np.ceil(np.log2(count / _LEAF_ROWS)) / format.symbol_bits), 1)
     trees = min(format.symbols // depth, _TREES_MAX)
     chosen = np.random.default_rng(seed).permutation(format.symbols)[: trees * depth]

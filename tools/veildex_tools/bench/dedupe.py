@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 import veildex
-from veildex_server.kernels.jit import Bytes
+from veildex_server.engine.comparing import Bytes
 from veildex_tools.dedupe import runners
 from veildex_tools.dedupe.dedupe import Options, find_duplicates
 

@@ -1,4 +1,8 @@
-"""Compare every pair of templates once: check, export, sample, run the tasks, report."""
+"""Compare every pair of templates once: check, export, sample, run the tasks, report.
+
+A match is two templates within the radius, which is the distance searched. A pair is two subjects
+that have a match.
+"""
 
 import hashlib
 import itertools
@@ -12,15 +16,16 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from veildex import Gallery, errors, limits
 from veildex.templates import TemplateFormat
-from veildex_server.kernels.rows import distances
+from veildex_server.engine.comparing import Criteria, distances
 from veildex_tools.dedupe.export import Export, Piece
 from veildex_tools.dedupe.journal import Journal, open_journal, working_in
 from veildex_tools.dedupe.report import Report
 from veildex_tools.dedupe.runners import Runner
-from veildex_tools.dedupe.tasks import MATCH, Criteria, compare
+from veildex_tools.dedupe.tasks import MATCH, compare
 
 TASKS_IN_FLIGHT = 1024
 _TILE_CHUNKS = 64  # Tasks go in squares of so many chunks a side, so a cluster holds only a few squares'.
@@ -84,13 +89,9 @@ def _checked(galleries: Sequence[Gallery], options: Options) -> tuple[TemplateFo
     return format, threshold, sum(info.templates for info in infos)
 
 
-def _radius(left: Export, right: Export, format: TemplateFormat, threshold: int, options: Options) -> int:
-    """How far to search. Refuses a threshold at which random pairs foretell too many matches."""
+def _expected_matches(left: Export, right: Export, format: TemplateFormat, pairs: int) -> NDArray[np.float64]:
+    """For each radius, how many matches a random sample foretells among so many pairs of templates."""
     templates = len(left) + (0 if left is right else len(right))
-    pairs = len(left) * len(right) // (2 if left is right else 1)
-    allowed = options.allow_matches or max(_MATCHES_FOR_A_TEMPLATE * templates, _MATCHES_MIN)
-    if pairs <= allowed:
-        return threshold
     # At the default limit, three pairs for each template hold over a hundred matches.
     random, rounds = np.random.default_rng(0), 4 + 3 * templates // _SAMPLE_ROUND_PAIRS
     counts = np.zeros(format.symbols + 1)
@@ -100,7 +101,17 @@ def _radius(left: Export, right: Export, format: TemplateFormat, threshold: int,
         if left is right:
             apart = apart[left.subjects.codes[a] != left.subjects.codes[b]]
         counts += np.bincount(apart, minlength=len(counts))
-    expected, radius = counts.cumsum() * pairs / (rounds * _SAMPLE_ROUND_PAIRS), threshold
+    return np.asarray(counts.cumsum() * pairs / (rounds * _SAMPLE_ROUND_PAIRS))
+
+
+def _radius(left: Export, right: Export, format: TemplateFormat, threshold: int, options: Options) -> int:
+    """How far to search. Refuses a threshold at which random pairs foretell too many matches."""
+    templates = len(left) + (0 if left is right else len(right))
+    pairs = len(left) * len(right) // (2 if left is right else 1)
+    allowed = options.allow_matches or max(_MATCHES_FOR_A_TEMPLATE * templates, _MATCHES_MIN)
+    if pairs <= allowed:
+        return threshold
+    expected, radius = _expected_matches(left, right, format, pairs), threshold
     if expected[radius] > allowed and options.max_pairs:
         radius = min(int(expected.searchsorted(max(4 * options.max_pairs, 2 * templates))), threshold)
     if expected[radius] > allowed:
@@ -122,7 +133,7 @@ def _pieces(export: Export, journal: Journal, chunk_rows: int) -> list[Piece]:
 
 def _tasks(lefts: list[Piece], rights: list[Piece], criteria: Criteria) -> Iterator[_Task]:
     def tiles(count: int) -> list[range]:
-        return [range(count)[at : at + _TILE_CHUNKS] for at in range(0, count, _TILE_CHUNKS)]
+        return [range(count)[first : first + _TILE_CHUNKS] for first in range(0, count, _TILE_CHUNKS)]
 
     for tile in itertools.product(tiles(len(lefts)), tiles(len(rights))):
         for i, j in itertools.product(*tile):
@@ -148,8 +159,10 @@ def _run(
     advance: Callable[[int], object],
 ) -> int:
     """Put every task's matches in the journal. Returns how many were there already."""
-    share, resumed = lru_cache(2 * _TILE_CHUNKS)(runner.share), 0
-    running, finished = dict[Future[bytes], bytes](), SimpleQueue[Future[bytes]]()
+    share = lru_cache(2 * _TILE_CHUNKS)(runner.share)
+    running: dict[Future[bytes], bytes] = {}  # with each task's digest
+    finished: SimpleQueue[Future[bytes]] = SimpleQueue()
+    resumed = 0
 
     def record() -> None:
         future = finished.get()
@@ -195,11 +208,11 @@ def find_duplicates(
         count = len(lefts) * (len(lefts) + 1) // 2 if left is right else len(lefts) * len(rights)
         with progress("comparing", count, "tasks") as advance:
             resumed = _run(_tasks(lefts, rights, criteria), criteria, runner, journal, advance)
-        found = (
+        results = (
             (a.first, (b or a).first, np.frombuffer(journal.matches(digest) or b"", MATCH))
             for digest, a, b in _tasks(lefts, rights, criteria)
         )
-        report = Report(journal.database, left, right, found, options.hub_subjects, options.max_pairs)
+        report = Report(journal.database, left, right, results, options.hub_subjects, options.max_pairs)
         if radius < threshold and report.pair_count < (options.max_pairs or 0):
             raise errors.LimitError(
                 f"only {report.pair_count:,} pairs lie within {radius}, and threshold {threshold} gives "

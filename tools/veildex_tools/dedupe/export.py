@@ -16,15 +16,15 @@ import numpy as np
 from veildex import Gallery, results
 from veildex.errors import StateError
 from veildex.templates import TemplateFormat
-from veildex_server.kernels.jit import Ints, Words
-from veildex_server.storage.rows import to_words
-from veildex_server.storage.texts import Texts
+from veildex_server.engine.comparing import Ints, Texts, Words, to_words
 from veildex_tools.dedupe.tasks import Chunk
 
 _COPY_ROWS = 1 << 14
 
 
 class Piece(NamedTuple):
+    """A chunk, and where it comes from."""
+
     first: int  # row of the export
     chunk: Chunk
     digest: bytes  # of all that a task sees of it
@@ -36,35 +36,46 @@ def _mapped(file: IO[bytes], count: int, format: TemplateFormat) -> Words:
     return np.asarray(np.memmap(file, np.uint64, "r", shape=shape)) if count else np.empty(shape, np.uint64)
 
 
+def _download(
+    gallery: Gallery, format: TemplateFormat, file: IO[bytes], advance: Callable[[int], object]
+) -> tuple[Texts, Ints]:
+    """Write the gallery's templates to the file. Returns their subjects and enrolment ids."""
+    subjects, enrolments = bytearray(), bytearray()
+
+    def receive(rows: results.Rows) -> None:
+        file.write(to_words(rows.templates.bits).tobytes())
+        subjects.extend("\0".join([*rows.subjects, ""]).encode())
+        enrolments.extend(np.array(rows.enrolments, np.int64).tobytes())
+        advance(len(rows.subjects))
+
+    if gallery.export_rows(receive) != format:
+        raise StateError(f"the format of gallery {gallery.name!r} has just changed; try again")
+    return Texts.from_bytes(subjects).canonical(), np.frombuffer(enrolments, np.int64)
+
+
+def _reordered(words: Words, order: Ints, format: TemplateFormat, folder: Path) -> Words:
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for first in range(0, len(order), _COPY_ROWS):
+            file.write(words.take(order[first : first + _COPY_ROWS], axis=0).tobytes())
+        return _mapped(file, len(order), format)
+
+
 class Export:
     """Subjects come in the order of their first enrolment, so a growing gallery changes only at the end."""
 
     def __init__(
         self, gallery: Gallery, format: TemplateFormat, folder: Path, advance: Callable[[int], object]
     ) -> None:
-        names, ids = bytearray(), bytearray()
-
-        def receive(rows: results.Rows) -> None:
-            arrived.write(to_words(rows.templates.bits).tobytes())
-            names.extend("\0".join([*rows.subjects, ""]).encode())
-            ids.extend(np.array(rows.enrolments, np.int64).tobytes())
-            advance(len(rows.subjects))
-
-        with tempfile.TemporaryFile(dir=folder) as arrived, tempfile.TemporaryFile(dir=folder) as ordered:
-            if gallery.export_rows(receive) != format:
-                raise StateError(f"the format of gallery {gallery.name!r} has just changed; try again")
-            subjects, enrolments = Texts.from_bytes(names).canonical(), np.frombuffer(ids, np.int64)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            subjects, enrolments = _download(gallery, format, file, advance)
             earliest = np.full(subjects.entries, np.iinfo(np.int64).max)
             np.minimum.at(earliest, subjects.codes, enrolments)
             order = np.lexsort((enrolments, earliest[subjects.codes]))
-            words = _mapped(arrived, len(order), format)
-            for at in range(0, len(order), _COPY_ROWS):
-                ordered.write(words.take(order[at : at + _COPY_ROWS], axis=0).tobytes())
-            self.words = _mapped(ordered, len(order), format)
+            self.words = _reordered(_mapped(file, len(order), format), order, format, folder)
         self.name = gallery.name
         self.subjects = subjects.take(order)  # Codes compare as the ids do.
         self.enrolments = enrolments[order]
-        self._earliest: Ints = earliest[self.subjects.codes]
+        self._earliest: Ints = earliest[self.subjects.codes]  # for each row, its subject's first enrolment
 
     def __len__(self) -> int:
         return len(self.words)

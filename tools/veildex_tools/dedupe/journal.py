@@ -4,14 +4,12 @@ A task is named by a digest of its inputs, and its matches are row numbers and d
 holds no template and no subject id, and a result is used again only if it would come out the same.
 """
 
-import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from veildex.errors import StorageError
-from veildex_server.storage import disk
 
 _SCHEMA = """
     PRAGMA locking_mode = EXCLUSIVE;
@@ -34,12 +32,12 @@ class Journal:
     def add_cuts(self, layout: str, cuts: Sequence[int]) -> None:
         with self.database:
             self.database.executemany(
-                "INSERT OR IGNORE INTO cuts VALUES (?, ?)", ((layout, at) for at in cuts)
+                "INSERT OR IGNORE INTO cuts VALUES (?, ?)", ((layout, cut) for cut in cuts)
             )
 
     def matches(self, digest: bytes) -> bytes | None:
-        found = self.database.execute("SELECT matches FROM tasks WHERE digest = ?", [digest]).fetchone()
-        return None if found is None else bytes(found[0])
+        row = self.database.execute("SELECT matches FROM tasks WHERE digest = ?", [digest]).fetchone()
+        return None if row is None else bytes(row[0])
 
     def add_matches(self, digest: bytes, matches: bytes) -> None:
         with self.database:
@@ -59,7 +57,7 @@ def open_journal(path: Path) -> Iterator[Journal]:
     """The file is removed at the end, unless the block fails and there is something to resume."""
     with working_in(path.parent):
         if not path.exists():
-            os.close(disk.private(str(path), os.O_WRONLY))
+            path.touch(0o600)
     spent = False
     try:
         with closing(sqlite3.connect(path, timeout=0)) as database:

@@ -1,0 +1,28 @@
+"""Compare templates that are in memory and in no gallery, with the kernels that searches use.
+
+This is what dedupe and evaluation take from the server. The functions check no shape: give them
+templates of one format, as `to_words` returns them.
+"""
+
+from veildex_server.index.join import Criteria, Join, RowPairs
+from veildex_server.index.searcher import usable_cores
+from veildex_server.kernels.jit import Bytes, Ints, Words
+from veildex_server.kernels.patterns import most_frequent, visiting_order
+from veildex_server.kernels.rows import distances
+from veildex_server.storage.rows import to_words
+from veildex_server.storage.texts import Texts
+
+__all__ = [
+    "Bytes",
+    "Criteria",
+    "Ints",
+    "Join",
+    "RowPairs",
+    "Texts",
+    "Words",
+    "distances",
+    "most_frequent",
+    "to_words",
+    "usable_cores",
+    "visiting_order",
+]
