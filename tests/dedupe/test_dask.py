@@ -5,12 +5,14 @@ import socket
 import subprocess
 import sys
 import time
+import warnings
 from contextlib import ExitStack, contextmanager
 
 import distributed
 import pytest
 
-from support import external
+import veildex
+from support import external, near, random_templates
 from veildex_tools.cli import output
 from veildex_tools.dedupe import dedupe as module
 from veildex_tools.dedupe import runners
@@ -77,6 +79,20 @@ def test_faces_equal_brute_force_as_a_worker_and_then_the_scheduler_die(
     resumed = dedupe(*arguments)
     assert resumed.pairs == whole
     assert "Resumed" in resumed.stderr
+
+
+def test_large_chunks_travel_without_a_warning(grpc_client, dedupe, random, tmp_path):
+    people = random_templates(random, 5200, external(16384))  # 10.6 MB
+    templates = veildex.Templates.concatenate([people, near(random, people[[0, 2600, 5199]], 9)])
+    gallery = grpc_client.create_gallery("g", templates.format, threshold=100)
+    gallery.enrol([*(f"s{row}" for row in range(5200)), "x", "y", "z"], templates)
+    with cluster(tmp_path, 1) as (address, _), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        result = dedupe("g", "--chunk-rows", 1 << 20, "--scheduler", address)
+        spill_folders = [each for each in tmp_path.glob("*/worker-*") if each.is_dir()]
+        assert [each.stat().st_mode & 0o777 for each in spill_folders] == [0o700]
+    assert [str(each.message) for each in caught if each.category is UserWarning] == []
+    assert result.pairs == [("s0", "x", 9, 1), ("s2600", "y", 9, 2), ("s5199", "z", 9, 3)]
 
 
 def test_tls_needs_the_clusters_own_certificates(face_gallery, faces, dedupe, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 import json
+import math
 import sqlite3
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import closing, contextmanager
 
 import numpy as np
@@ -33,11 +34,20 @@ def reference(left, right, threshold, hub_subjects=20, max_pairs=None):
     hubs = {end: len(others) for end, others in matched.items() if len(others) > hub_subjects}
     listed = sorted(nearest, key=lambda pair: (nearest[pair], pair))[:max_pairs]
     links = {pair for pair, ends in matches if not any(end in hubs for end in ends)} & set(listed)
-    nodes = {node: at for at, node in enumerate({node for pair in listed for node in pair})}
-    graph = np.zeros((len(nodes), len(nodes)))
-    for a, b in links:
-        graph[nodes[a], nodes[b]] = 1
-    components, numbers, pairs = connected_components(graph)[1], {}, []
+    nodes = {node: index for index, node in enumerate({node for pair in listed for node in pair})}
+
+    def components_of(edges):
+        graph = np.zeros((len(nodes), len(nodes)))
+        for a, b in edges:
+            graph[nodes[a], nodes[b]] = 1
+        return connected_components(graph)[1]
+
+    loose = components_of(listed)
+    for component, size in Counter(loose).items():
+        inside = {pair for pair in listed if loose[nodes[pair[0]]] == component}
+        if len(inside) > math.comb(size, 2) / 2:
+            links |= inside
+    components, numbers, pairs = components_of(links), {}, []
     for a, b in listed:
         group = numbers.setdefault(components[nodes[a]], len(numbers) + 1) if (a, b) in links else None
         pairs.append((a[1], b[1], nearest[a, b], group))
@@ -86,9 +96,36 @@ def test_a_task_finds_each_pair_of_templates_once(random):
     words = random.integers(1 << 63, size=(700, 2), dtype=np.uint64)
     starts = np.array([0, *np.unique(random.integers(1, 500, 300)), 700])
     owners = np.arange(len(starts) - 1).repeat(np.diff(starts))
-    packed = tasks.compare(tasks.Chunk(words, starts), None, tasks.Criteria(128, 1, 128, 1.0))
+    packed = tasks.compare(tasks.Chunk(words, starts), None, module.Criteria(128, 1, 128, 1.0))
     found = np.frombuffer(packed, tasks.MATCH)[["a", "b"]].tolist()
     assert sorted(found) == list(map(tuple, np.argwhere(owners[:, None] < owners).tolist()))
+
+
+def test_one_face_under_thirty_ids_is_a_group_and_a_bad_capture_is_not(grpc_client, dedupe, random):
+    face, blur = random_templates(random, 2, external())
+    templates = join([near(random, face[[0] * 30], 26), blur, near(random, blur[[0] * 30], 50)])
+    subjects = [*(f"alias{row}" for row in range(30)), "blur", *(f"other{row}" for row in range(30))]
+    enrol(grpc_client, "g", subjects, templates, 50)
+    result = dedupe("g", "--json")
+    groups = {(a.rstrip("0123456789"), group) for a, _, _, group in result.pairs}
+    assert groups == {("alias", 1), ("blur", None)}
+    assert "in 1 group," in result.stderr
+    assert {subject for _, subject, _ in printed_hubs(result)} == set(subjects[:31])
+
+
+@pytest.mark.parametrize("option", [("--cosine-similarity", 0.55), ("--cosine-distance", 0.45)])
+def test_a_cosine_sets_the_threshold(grpc_client, dedupe, random, tmp_path, option):
+    key, key_file = veildex.Key.generate(), tmp_path / "gallery.key"
+    key.save(key_file)
+    people = random.standard_normal((200, 256))
+    again = people[:30] + 0.8 * random.standard_normal((30, 256))  # a cosine of about 0.78
+    templates = veildex.Protector(key, dimension=256).protect(np.concatenate((people, again)))
+    side = enrol(grpc_client, "g", [f"s{row}" for row in range(230)], templates, 100)
+    assert "--key FILE" in dedupe("g", *option).stderr
+    assert "give one of" in dedupe("g", *option, "--threshold", 5, "--key", key_file).stderr
+    result, threshold = dedupe("g", *option, "--key", key_file), int(2048 * math.acos(0.55) / math.pi)
+    assert f"30 pairs within distance {threshold}," in result.stderr
+    assert result.pairs == reference(side, side, threshold)[0]
 
 
 def test_planted_faces_equal_brute_force(face_gallery, faces, dedupe):

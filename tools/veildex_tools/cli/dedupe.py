@@ -11,7 +11,9 @@ from veildex.limits import THREADS_MAX
 from veildex.output import private_file
 from veildex_tools.cli import output
 from veildex_tools.cli.connection import with_client
+from veildex_tools.cli.keys import Keys, with_keys
 from veildex_tools.cli.options import EXISTING_FILE, NEW_FILE, gallery_argument, overwrite_option
+from veildex_tools.cli.settings import Threshold, with_threshold
 
 _POSITIVE = click.IntRange(1, 1 << 60)
 
@@ -21,14 +23,15 @@ _POSITIVE = click.IntRange(1, 1 << 60)
 @click.option("--out", type=NEW_FILE, required=True, help="The CSV file of pairs.")
 @overwrite_option
 @click.option("--against", metavar="OTHER", help="List the pairs between GALLERY and this gallery.")
-@click.option("--threshold", type=int, help="The largest distance of a pair.  [default: the gallery's]")
+@with_keys
+@with_threshold
 @click.option("--recall", type=float, help="The chance of finding a pair at the threshold.  [default: exact]")
 @click.option("--max-pairs", type=_POSITIVE, metavar="N", help="Keep the nearest N pairs.")
 @click.option(
     "--hub-subjects",
     type=_POSITIVE,
     metavar="N",
-    help="A template that matches more subjects is reported, and joins no group.  [default: 20]",
+    help="A template that matches more subjects is printed, and chains none into a group.  [default: 20]",
 )
 @click.option(
     "--allow-matches",
@@ -50,6 +53,8 @@ def dedupe(
     out: Path,
     overwrite: bool,
     against: str | None,
+    keys: Keys,
+    threshold: Threshold,
     threads: int | None,
     scheduler: str | None,
     printer: output.Printer,
@@ -57,6 +62,7 @@ def dedupe(
 ) -> None:
     """List every pair of subjects within the threshold, and group those that pairs connect.
 
+    The threshold is the gallery's unless one is given; a cosine needs the gallery's --key.
     The pairs go to the file. Templates that match very many subjects are printed.
     After an interruption, the same command resumes.
 
@@ -70,12 +76,13 @@ def dedupe(
         raise UnavailableError(f"dedupe needs {error.name}; install 'veildex[server]'") from None
 
     tls = runners.Tls(*(given.pop(f"dask_{part}") for part in ("ca_file", "cert", "key")))
-    if threads if scheduler else any(tls):
+    if (scheduler and threads) or (not scheduler and any(tls)):
         raise click.UsageError("--threads is for local work, and the --dask options are for --scheduler")
     if out.exists() and not overwrite:
         raise AlreadyExistsError(f"{out} exists already; choose another name, or give --overwrite")
-    options = dedupe.Options(**{option: value for option, value in given.items() if value is not None})
     galleries = [client.gallery(each) for each in (name, against) if each is not None]
+    given["threshold"] = threshold.distance(keys, galleries[0].formats[-1])
+    options = dedupe.Options(**{option: value for option, value in given.items() if value is not None})
     with (
         runners.on_dask(scheduler, tls) if scheduler else runners.on_threads(threads) as runner,
         dedupe.find_duplicates(galleries, Path(f"{out}.resume"), runner, options, output.progress) as done,
@@ -89,5 +96,5 @@ def dedupe(
         output.say(f"Wrote {pairs} within distance {done.radius}, in {groups}, to {out}.")
         if found.hub_count:
             hubs = output.counted(found.hub_count, "template")
-            output.say(f"Left out of the groups for matching over {options.hub_subjects} subjects: {hubs}.")
+            output.say(f"To review, for matching over {options.hub_subjects} subjects: {hubs}.")
             printer.rows(report.Hub._fields, (hub._asdict() for hub in found.hubs()))

@@ -1,19 +1,24 @@
 """Where tasks run: on local threads, or on Dask, which then schedules, moves data and retries."""
 
 import gc
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from veildex.errors import InvalidInputError, StateError, UnavailableError
 from veildex.remote import is_loopback, split_address
-from veildex_server.index.searcher import usable_cores
+from veildex_server.engine.comparing import usable_cores
 from veildex_tools.dedupe.tasks import Chunk
 
 CONNECT_TIMEOUT_S = 15.0
+_PART_BYTES = 1 << 22  # of a chunk in one task. Dask takes a task of over 10 MB for a mistake.
 
 
 class Runner(NamedTuple):
@@ -33,6 +38,20 @@ def _same(chunk: Chunk) -> Chunk:
     return chunk
 
 
+def _joined(*parts: Chunk) -> Chunk:
+    return Chunk(
+        np.concatenate([each.words for each in parts]), np.concatenate([each.starts for each in parts])
+    )
+
+
+def _send(client: Any, chunk: Chunk) -> Any:
+    """As a task's result, which Dask makes again if its worker dies. Scattered data would be lost."""
+    count = -(-sys.getsizeof(chunk) // _PART_BYTES)
+    parts = map(Chunk, np.array_split(chunk.words, count), np.array_split(chunk.starts, count))
+    sent = [client.submit(_same, part, pure=False) for part in parts]
+    return sent[0] if count == 1 else client.submit(_joined, *sent, pure=False)
+
+
 def _version() -> str:
     return metadata.version("veildex")
 
@@ -47,9 +66,9 @@ def on_threads(threads: int | None = None) -> Iterator[Runner]:
 
 
 def _require_private(role: str, address: str) -> None:
-    scheme, _, place = address.rpartition("://")
-    split_address(place)
-    if scheme != "tls" and not (scheme in ("", "tcp") and is_loopback(place)):
+    scheme, _, host_port = address.rpartition("://")
+    split_address(host_port)
+    if scheme != "tls" and not (scheme in ("", "tcp") and is_loopback(host_port)):
         raise InvalidInputError(
             f"expected the {role} at tls://HOST:PORT or on loopback, received {address}; templates must not "
             "travel in clear, so start Dask with TLS and give --dask-ca-file, --dask-cert and --dask-key"
@@ -95,7 +114,6 @@ def on_dask(address: str, tls: Tls = Tls()) -> Iterator[Runner]:  # noqa: B008
     client = _connect(address, tls)
     try:
         _check_workers(client)
-        # Scattered data is lost with its worker. A task's result is made again from the scheduler's copy.
-        yield Runner(client.get_executor(pure=False), lambda chunk: client.submit(_same, chunk, pure=False))
+        yield Runner(client.get_executor(pure=False), partial(_send, client))
     finally:
         client.close()
