@@ -112,7 +112,7 @@ class Searcher:
                 self._requests.put((job, thread))
             while not self._work(job, 0):
                 if job.failures:
-                    raise job.failures[0]
+                    raise job.failures.pop()
                 time.sleep(_POLL_S)
         except BaseException:
             kernels.call_off(job.workspace)

@@ -87,14 +87,17 @@ def dedupe(
         runners.on_dask(scheduler, tls) if scheduler else runners.on_threads(threads) as runner,
         dedupe.find_duplicates(galleries, Path(f"{out}.resume"), runner, options, output.progress) as done,
     ):
-        found = done.report
+        findings = done.report
         with private_file(out, text=True, overwrite=overwrite) as file:
-            output.write_csv(file, report.Pair._fields, (pair._asdict() for pair in found.pairs()))
+            output.write_csv(file, report.Pair._fields, (pair._asdict() for pair in findings.pairs()))
         if done.resumed:
             output.say(f"Resumed: {done.resumed:,} of {output.counted(done.tasks, 'task')} were done before.")
-        pairs, groups = output.counted(found.pair_count, "pair"), output.counted(found.group_count, "group")
+        pairs, groups = (
+            output.counted(findings.pair_count, "pair"),
+            output.counted(findings.group_count, "group"),
+        )
         output.say(f"Wrote {pairs} within distance {done.radius}, in {groups}, to {out}.")
-        if found.hub_count:
-            hubs = output.counted(found.hub_count, "template")
+        if findings.hub_count:
+            hubs = output.counted(findings.hub_count, "template")
             output.say(f"To review, for matching over {options.hub_subjects} subjects: {hubs}.")
-            printer.rows(report.Hub._fields, (hub._asdict() for hub in found.hubs()))
+            printer.rows(report.Hub._fields, (hub._asdict() for hub in findings.hubs()))

@@ -97,6 +97,7 @@ class Report:
     def hubs(self) -> Iterator[Hub]:
         """Those that match most come first."""
         for row, subjects in self._database.execute("SELECT * FROM hubs ORDER BY subjects DESC, template"):
-            side = self._left if row < self._rows_before else self._right
-            row -= 0 if row < self._rows_before else self._rows_before
+            side = self._left
+            if row >= self._rows_before:
+                side, row = self._right, row - self._rows_before
             yield Hub(side.name, side.subjects[row], int(side.enrolments[row]), subjects)
