@@ -12,6 +12,7 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Mapping
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from veildex_server.index.planner import STRATEGIES, Question, plan_for
 from veildex_server.kernels import search as kernels
 from veildex_server.kernels.counting import new_scratch
 from veildex_server.kernels.jit import Bytes, Ints, Words
+from veildex_server.storage.details import decode_attributes
 from veildex_server.storage.state import Collection
 
 _HELPER_NS_MIN = 40_000  # of work for each thread, which is what waking one takes
@@ -35,7 +37,7 @@ class Hit(NamedTuple):
     distance: int
     subject: str
     enrolment: int
-    attributes: str
+    attributes: Mapping[str, str]
 
 
 class Answer(NamedTuple):
@@ -159,6 +161,7 @@ def _answers(numbers: list[int], texts: list[str]) -> list[Answer]:
         hit_count, compared, bits_read, strategy = numbers[start:first_hit]
         start, hits = first_hit + 2 * hit_count, []
         for index in range(first_hit, start, 2):
-            hits.append(new(Hit, (numbers[index], next_text(), numbers[index + 1], next_text())))
+            subject, attributes = next_text(), decode_attributes(next_text())
+            hits.append(new(Hit, (numbers[index], subject, numbers[index + 1], attributes)))
         answers.append(new(Answer, (hits, compared, bits_read, STRATEGIES[strategy])))
     return answers
