@@ -164,7 +164,8 @@ class Pairs(veildex.Scheme):
 
     def __init__(self, key, dimension, *, count=1024):
         super().__init__(dimension, symbols=count)
-        self.left, self.right = (np.frombuffer(key.stream(8 * count, "p"), "<u4") % dimension).reshape(2, count)
+        places = np.frombuffer(key.stream(8 * count, "p"), "<u4") % dimension
+        self.left, self.right = places.reshape(2, count)
 
     def encode(self, unit):
         return unit[:, self.left] > unit[:, self.right]

@@ -16,6 +16,7 @@ import veildex
 from reliability import formats, harness
 from reliability.harness import state_of
 from support import brute_force, listed, unpack
+from veildex_server.engine import compaction
 from veildex_server.storage import blocks, manifest, tails
 
 STORED = Path(__file__).parent / "stored"
@@ -33,7 +34,7 @@ def faces(people):
 
 
 def make(target):
-    tails._ROWS_MAX, blocks.TREE_ROWS_MIN = 8, 16
+    tails._ROWS_MAX, blocks.TREE_ROWS_MIN, compaction._BLOCK_ROWS_MIN = 8, 16, 4
     harness.stop_background()
     target.mkdir(parents=True)
     KEY.save(target / "staff.key")
@@ -53,7 +54,22 @@ def make(target):
         staff.renew([f"é{person}" for person in sorted(RENEWED)], new.protect(faces(sorted(RENEWED))))
         db.backup(target / "staff.backup")
         db._transport.engine._store._trim_tails()
-        shutil.copytree(folder, target / "folder", ignore=shutil.ignore_patterns("reserve"))
+        shutil.copytree(folder, target / "folder", ignore=shutil.ignore_patterns("reserve", "audit-*"))
+    make_calibrated(target, keep_strangers=True)
+
+
+def make_calibrated(target, **options):
+    """A calibration, and the request id of an enrolment whose subject was then deleted."""
+    old = protectors(KEY)[0]
+    with tempfile.TemporaryDirectory() as folder:
+        with veildex.open(folder) as db:
+            gallery = db.create_gallery("door", old.format)
+            gallery.enrol([f"é{person}" for person in range(1, 9)], old.protect(faces(range(1, 9))))
+            gallery.calibrate(old.protect(faces(range(100, 200))), fpir=0.1, **options)
+            gallery.enrol("leaver", old.protect(faces([0])), request_id="import-1")
+            gallery.delete("leaver")
+            db.backup(target / "calibrated.backup")
+        shutil.copytree(folder, target / "calibrated", ignore=shutil.ignore_patterns("reserve", "audit-*"))
 
 
 def assert_answers(db, key):
@@ -95,6 +111,27 @@ def test_a_stored_folder_backup_and_key_give_the_same_answers(tmp_path, folder, 
     veildex.restore(stored / "staff.backup", tmp_path / "restored")
     with veildex.open(tmp_path / "restored") as db:
         assert_answers(db, key)
+
+
+@pytest.mark.parametrize("version", range(1, manifest.FORMAT_VERSION + 1))
+def test_a_stored_calibration_and_request_id_still_hold(tmp_path, folder, monkeypatch, version):
+    monkeypatch.setattr("veildex_server.storage.receipts.LIFE_S", 1e10)
+    old = protectors(KEY)[0]
+    veildex.restore(STORED / str(version) / "calibrated.backup", tmp_path / "restored")
+    for path in (tmp_path / "restored", shutil.copytree(STORED / str(version) / "calibrated", folder)):
+        with veildex.open(path) as db:
+            door = db.gallery("door")
+            before = door.info()
+            assert (before.fpir, before.kept_strangers, before.calibration_due) == (
+                0.1,
+                100 * (version > 1),
+                "",
+            )
+            if path == folder:
+                assert door.enrol("leaver", old.protect(faces([0])), request_id="import-1") == [9]
+                assert "leaver" not in door.subjects()
+            door.enrol(map(str, range(300)), old.protect(faces(range(300, 600))))
+            assert door.info().threshold < before.threshold and db.check() == []
 
 
 def test_the_documented_format_is_enough_to_read_the_rows():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from veildex_server.kernels.jit import Ints
+from veildex_server.engine.comparing import Ints
 
 FPIR = 0.01  # at which a single FNIR is quoted
 ADVISED_FPIRS = (FPIR, 0.001)  # for which a threshold is given

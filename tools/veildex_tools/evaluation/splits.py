@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from veildex_server.kernels.jit import Ints
+from veildex_server.engine.comparing import Ints
 
 STRANGERS_MIN = 100  # One of them is a false-positive rate of 1%.
 _HELD_OUT_MAX = 1000

@@ -13,10 +13,7 @@ from numpy.typing import NDArray
 
 from veildex.protection.arithmetic import Rows, chunks
 from veildex.templates import Templates
-from veildex_server.kernels.jit import Ints
-from veildex_server.kernels.patterns import most_frequent, visiting_order
-from veildex_server.kernels.rows import distances
-from veildex_server.storage.rows import to_words
+from veildex_server.engine.comparing import Ints, distances, most_frequent, to_words, visiting_order
 from veildex_tools.evaluation.rates import Verification
 
 PATTERN_BITS = 4  # of the open set
