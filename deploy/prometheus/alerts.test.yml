@@ -273,3 +273,33 @@ tests:
     input_series:
       - {series: 'veildex_certificate_stale', values: 0x40}
     alert_rule_test: [{alertname: VeildexCertificateStale, eval_time: 30m}]
+  - interval: 1m
+    input_series:
+      - {series: 'veildex_event_loop_cpu_seconds_total', values: 0+50x40}
+    alert_rule_test:
+      - alertname: VeildexEventLoopBusy
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The one thread that takes every call has little time left.
+              runbook: More cores will not help. Send probes in batches or on streams, or split the galleries among servers.
+  - interval: 1m
+    input_series:
+      - {series: 'veildex_event_loop_cpu_seconds_total', values: 0+30x40}
+    alert_rule_test: [{alertname: VeildexEventLoopBusy, eval_time: 30m}]
+  - interval: 1m
+    input_series:
+      - {series: 'veildex_writes_stopped', values: 1x40}
+    alert_rule_test:
+      - alertname: VeildexWritesStopped
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: A failure of the disk has stopped all writes. Searches go on.
+              runbook: Read the kernel's log and mend the disk, then restart the server.
+  - interval: 1m
+    input_series:
+      - {series: 'veildex_writes_stopped', values: 0x40}
+    alert_rule_test: [{alertname: VeildexWritesStopped, eval_time: 30m}]

@@ -46,6 +46,19 @@ groups:
         annotations:
           summary: Calls are refused for want of capacity.
           runbook: Find the busiest token in the audit log and lower its rate, or add cores.
+      - alert: VeildexEventLoopBusy
+        expr: rate(veildex_event_loop_cpu_seconds_total[5m]) > 0.7
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The one thread that takes every call has little time left.
+          runbook: More cores will not help. Send probes in batches or on streams, or split the galleries among servers.
+      - alert: VeildexWritesStopped
+        expr: veildex_writes_stopped > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A failure of the disk has stopped all writes. Searches go on.
+          runbook: Read the kernel's log and mend the disk, then restart the server.
       - alert: VeildexAccessRefused
         expr: rate(veildex_refused_calls_total{reason=~"unauthenticated|forbidden|rate_limit"}[5m]) > 0.5
         for: 10m

@@ -146,6 +146,8 @@ def test_the_systemd_unit_is_valid_and_hardened(tmp_path):
 
 
 def test_the_overload_benchmark_runs():
-    found = {row["name"]: row.get("value") for row in overload.run(0.2, templates=20_000)}
-    assert found["idle streams open at the end"] == 200
-    assert found["OK, calls"] > 0 and found["tokens, audit and metrics, ms"] > 0
+    rows = overload.run(0.3, templates=20_000, idle_streams=200)
+    found = {row["name"]: row.get("value", row.get("measured")) for row in rows}
+    assert found["200 idle streams on 100 connections: share still open"] == 1
+    assert found["a durable enrolment, calls/s"] > 0 and found["served in overload, calls/s"] > 0
+    assert found.get("share of refusals counted as overload", 1) == 1

@@ -21,6 +21,8 @@ from veildex_server.storage.store import Store
 
 WAITING_MAX = 256
 _GROUP_S_MAX = 0.05  # A group that has taken this long commits without waiting to take in more.
+_GATHER_S_MAX = 0.01
+_GATHERED_MAX = 64
 
 T = TypeVar("T")
 Change = Callable[[Draft], Effect | None]  # It may be run again if its commit fails.
@@ -55,6 +57,7 @@ class Writer:
         self._queue: deque[_Job | _Exclusive] = deque()
         self._arrival = threading.Condition()
         self._closed = False
+        self._expected = 1  # small enrolments: as many as were in hand at the last commit
         self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
         self._thread.start()
 
@@ -98,12 +101,22 @@ class Writer:
             if self._closed:
                 raise UnavailableError("veildex is shutting down")
             self._queue.append(job)
-            self._arrival.notify()
+            if self._is_ready():
+                self._arrival.notify()
+
+    def _is_ready(self) -> bool:
+        if self._closed or len(self._queue) >= self._expected:
+            return True
+        return any(isinstance(job, _Exclusive) or not job.joinable for job in self._queue)
 
     def _run(self) -> None:
         while True:
             with self._arrival:
-                self._arrival.wait_for(lambda: self._queue or self._closed)
+                # Callers who shared a commit mostly come again. A short wait for them saves commits, each of
+                # which keeps Python's lock from the searches. One who enrolled alone never waits.
+                self._arrival.wait_for(self._is_ready, _GATHER_S_MAX)
+                self._expected = 1
+                self._arrival.wait_for(self._is_ready)
             if not self._queue:
                 return
             self._take_turn()
@@ -206,6 +219,8 @@ class Writer:
                 self._commit(alone)
             return
         self.on_commit(time.monotonic() - began)
+        if done[-1][0].joinable:
+            self._expected = min(len(done) + self.waiting, _GATHERED_MAX)
         for job, effect in done:
             job.outcome.set_result(effect)
         if self._store.receipts.archiving_is_due or any(draft.new_files for draft in drafts):

@@ -40,6 +40,7 @@ _NO_RETRY = ("grpc-retry-pushback-ms", "-1")
 # Less work than this costs less than handing it to a thread, so the event loop does it.
 _BRIEF_UPLOAD_BYTES = 1 << 15
 _BRIEF_SEARCH_BITS = 1 << 25
+_BRIEF_PROBES_MAX = 7
 
 
 class Handlers:
@@ -124,9 +125,7 @@ class Handlers:
     async def _search(self, call: Call, serve: Serve) -> bytes:
         self._searches.require_room()  # The cheapest refusal is one that reads no message.
         request = await self._first_request(call)
-        if self._is_brief(call):
-            response = serve(request, call.caller)
-        elif request.query.HasField("enrolment"):
+        if request.query.HasField("enrolment"):
             response = await self._searches.run(
                 partial(serve, request, call.caller), call.abandon, begun=False
             )
@@ -139,7 +138,7 @@ class Handlers:
         """Each message counts as a call."""
         has_begun = False
         while (request := await self._next_request(call)) is not None:
-            if call.probes == 1 and not self._is_brief(call) and not request.query.HasField("enrolment"):
+            if call.probes == 1 and not request.query.HasField("enrolment"):
                 response = call.method.response_class()
                 await self._search_with_others(call, request, response.results.add())
                 await call.connection.write(self._guard.show(call, response))
@@ -177,16 +176,13 @@ class Handlers:
         return work() if queue is Queue.NONE else await self._lanes[queue].run(unless_abandoned, call.abandon)
 
     def _is_brief(self, call: Call) -> bool:
-        return (
-            self._engine.search_bits(call.gallery or "") * call.probes <= _BRIEF_SEARCH_BITS
-            and call.probes < 8
-        )
+        bits = self._engine.search_bits(call.gallery or "")
+        return call.probes <= _BRIEF_PROBES_MAX and bits * call.probes <= _BRIEF_SEARCH_BITS
 
     async def _search_with_others(self, call: Call, request: Any, result: Any) -> None:
         decides = bool(call.method.policy.decides)
-        answer, batch = await self._searches.answer(
-            decode.query(request.query, decides), request.query.probes[:]
-        )
+        search = self._searches.answer_briefly if self._is_brief(call) else self._searches.answer
+        answer, batch = await search(decode.query(request.query, decides), request.query.probes[:])
         call.check()
         encode.result(result, answer, batch, decides)
 

@@ -1,7 +1,8 @@
 """The queue of searches. Single probes that wait with the same query run as one batch.
 
 A probe that finds nothing of its kind running starts at once. Those that arrive meanwhile gather, and share
-the next pass over the gallery. Only the event loop uses this, apart from the work that it hands to threads.
+the next pass over the gallery. A small gallery is searched on the event loop, for all the probes that one
+turn of the loop brought. Only the event loop uses this, apart from the work that it hands to threads.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from veildex.errors import OverloadedError, VeildexError
+from veildex.errors import OverloadedError
 from veildex_server.engine.values import Answer, Answers, Packed, Query
 from veildex_server.rpc.lanes import Lane, Pending
 
@@ -46,6 +47,31 @@ class _Turn:
     since: float = field(default_factory=time.monotonic)
 
 
+def _kind_of(query: Query, templates: Sequence[Packed]) -> Hashable:
+    return query, *[(each.format_id, len(each.bits), len(each.hints)) for each in templates]
+
+
+def _join(probes: Sequence[_Probe]) -> Sequence[Packed]:
+    if len(probes) == 1:
+        return probes[0].templates
+    joined = []
+    for same_format in zip(*[probe.templates for probe in probes], strict=True):
+        bits = b"".join([each.bits for each in same_format])
+        hints = b"".join([each.hints for each in same_format])
+        joined.append(_Joined(same_format[0].format_id, bits, hints))
+    return joined
+
+
+def _tell(probes: Sequence[_Probe], outcomes: Sequence[Outcome | Exception]) -> None:
+    for probe, outcome in zip(probes, outcomes, strict=True):
+        if probe.outcome.cancelled():
+            continue
+        if isinstance(outcome, Exception):
+            probe.outcome.set_exception(outcome)
+        else:
+            probe.outcome.set_result(outcome)
+
+
 class SearchQueue:
     def __init__(self, answer_probes: AnswerProbes, threads: int, waiting_max: int) -> None:
         self.waiting = 0
@@ -53,6 +79,7 @@ class SearchQueue:
         self._lane, self._idle_threads = Lane("search", threads), threads
         self._turns: deque[_Turn] = deque()
         self._gathering: dict[Hashable, _Turn] = {}
+        self._brief: dict[Hashable, list[_Probe]] = {}
         self._running_kinds: set[Hashable] = set()
 
     def close(self) -> None:
@@ -67,7 +94,7 @@ class SearchQueue:
     def answer(self, query: Query, templates: Sequence[Packed]) -> asyncio.Future[Outcome]:
         """Search for one probe."""
         self.require_room()
-        kind = query, *((each.format_id, len(each.bits), len(each.hints)) for each in templates)
+        kind = _kind_of(query, templates)
         turn = self._gathering.get(kind)
         if turn is None or len(turn.probes) == _BATCH_PROBES_MAX:
             turn = self._gathering[kind] = _Turn(query, kind)
@@ -77,6 +104,20 @@ class SearchQueue:
         self.waiting += 1
         self._start_turns()
         return outcome
+
+    def answer_briefly(self, query: Query, templates: Sequence[Packed]) -> asyncio.Future[Outcome]:
+        """Search for one probe, where that is less work than handing it to a thread."""
+        kind = _kind_of(query, templates)
+        outcome: asyncio.Future[Outcome] = asyncio.Future()
+        if kind not in self._brief:
+            self._brief[kind] = []
+            outcome.get_loop().call_soon(self._search_brief, query, kind)
+        self._brief[kind].append(_Probe(templates, outcome))
+        return outcome
+
+    def _search_brief(self, query: Query, kind: Hashable) -> None:
+        probes = self._brief.pop(kind)
+        _tell(probes, self._search(query, probes))
 
     async def run(self, work: Callable[[], T], abandon: Callable[[], None], *, begun: bool) -> T:
         """Do any other piece of a search. One that has `begun` is not refused."""
@@ -116,35 +157,20 @@ class SearchQueue:
             del self._gathering[turn.kind]
         self._running_kinds.add(turn.kind)
         probes = [probe for probe in turn.probes if not probe.outcome.cancelled()]
-        work = partial(self._search, turn.query, [probe.templates for probe in probes])
+        work = partial(self._search, turn.query, probes)
         self._lane.run(work, lambda: None).add_done_callback(partial(self._end_batch, turn.kind, probes))
 
-    def _search(self, query: Query, probes: Sequence[Sequence[Packed]]) -> list[Outcome | Exception]:
+    def _end_batch(self, kind: Hashable, probes: Sequence[_Probe], done: asyncio.Future[Any]) -> None:
+        self._end_turn(kind)
+        _tell(probes, done.result())
+
+    def _search(self, query: Query, probes: Sequence[_Probe]) -> list[Outcome | Exception]:
         if not probes:
             return []
-        joined = [
-            _Joined(
-                same[0].format_id,
-                b"".join([each.bits for each in same]),
-                b"".join([each.hints for each in same]),
-            )
-            for same in zip(*probes, strict=True)
-        ]
         try:
-            batch = self._answer_probes(query, joined, len(probes))
-        except VeildexError as error:
+            batch = self._answer_probes(query, _join(probes), len(probes))
+        except Exception as error:
             if len(probes) == 1:
                 return [error]
             return [outcome for probe in probes for outcome in self._search(query, [probe])]  # Whose fault?
         return [(answer, batch) for answer in batch.answers]
-
-    def _end_batch(self, kind: Hashable, probes: Sequence[_Probe], done: asyncio.Future[Any]) -> None:
-        self._end_turn(kind)
-        failure = done.exception()
-        for probe, outcome in zip(probes, [failure] * len(probes) if failure else done.result(), strict=True):
-            if probe.outcome.cancelled():
-                continue
-            if isinstance(outcome, BaseException):
-                probe.outcome.set_exception(outcome)
-            else:
-                probe.outcome.set_result(outcome)

@@ -1,198 +1,227 @@
-"""A server at five times the load that it can serve, and what tokens, audit and metrics add to a call."""
+"""The front door: a call's cost in CPU, many callers, idle streams, and five times the peak load."""
 
+import itertools
+import multiprocessing
+import os
+import resource
 import statistics
-import tempfile
-import threading
 import time
-import timeit
-from collections import Counter
-from collections.abc import Callable, Iterator
+import urllib.request
+import uuid
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from functools import partial
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
 import grpc
 import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
 
 import veildex
 from veildex import wire
 from veildex.v1 import gallery_pb2 as pb
-from veildex_server import app
-from veildex_server.rpc.guard import Method
-from veildex_server.settings import Settings
+from veildex_tools.bench.load import Callers, Outcome
 from veildex_tools.bench.report import Row, target
 from veildex_tools.bench.timing import heap_readings
 from veildex_tools.cli.local_server import LocalServer, local_server
-from veildex_tools.cli.serve import serve
 
+SERVICE = "/veildex.v1.GalleryService/"
 _FORMAT = veildex.TemplateFormat.external("bench", bits=2048)
-_PATH = "/veildex.v1.GalleryService/"
+_THRESHOLD = 700
+_CALLERS = 32
+_ROUNDS = 5  # Things that are compared take turns, so that a machine's drift falls on them alike.
+_GATEWAYS = 100  # connections that carry many cameras' streams each
 _LOAD_FACTOR = 5
-_IDLE_STREAMS = 200
-_PEAK_CALLERS = 8
 _BATCH_ROWS = 50_000
 _SMALL_ROWS = 1000
-_DEADLINE_S = 10
+_PROBES = 1000
 
 
 def _measured(name: str, value: float | None) -> Row:
     return {"table": "Overload", "name": name, "value": value}
 
 
-def _fill(client: veildex.Client, name: str, count: int) -> tuple[veildex.Templates, bytes]:
-    """Makes a gallery of random templates. Returns one of them, and a request to identify it."""
-    gallery, random = client.create_gallery(name, _FORMAT, threshold=700), np.random.default_rng(0)
+def _random_templates(count: int, seed: int) -> veildex.Templates:
+    bits = np.random.default_rng(seed).integers(256, size=(count, _FORMAT.row_bytes), dtype=np.uint8)
+    return veildex.Templates(bits, _FORMAT)
+
+
+def enrolments(gallery: str, templates: veildex.Templates, batch: int = 1) -> Iterator[bytes]:
+    """Requests as the client makes them, each with new subjects and a request id. Templates go round."""
+    firsts, prefix = range(0, len(templates) - batch + 1, batch), uuid.uuid4().hex[:4]
+    rows = veildex.Rows([""] * len(templates), templates)
+    requests = [
+        pb.EnrolRequest(gallery=gallery, rows=wire.rows_message(rows, first, first + batch), total_rows=batch)
+        for first in firsts
+    ]
+    for number, request in enumerate(itertools.cycle(requests)):
+        request.rows.subjects[:] = [f"{prefix}-{number * batch + row}" for row in range(batch)]
+        request.request_id = os.urandom(16).hex()
+        yield request.SerializeToString()
+
+
+def _fill(client: veildex.Client, name: str, count: int) -> Iterator[bytes]:
+    """Makes a gallery of random templates. Returns endless requests to identify some of them."""
+    gallery = client.create_gallery(name, _FORMAT, threshold=_THRESHOLD)
     for first in range(0, count, _BATCH_ROWS):
         ids = [str(each) for each in range(first, min(first + _BATCH_ROWS, count))]
-        templates = veildex.Templates(random.integers(256, size=(len(ids), 256), dtype=np.uint8), _FORMAT)
-        gallery.enrol(ids, templates)
+        gallery.enrol(ids, templates := _random_templates(len(ids), first))
     client.compact()
-    request = pb.IdentifyRequest(query={"gallery": name, "probes": [wire.templates_message(templates[0])]})
-    return templates[0], request.SerializeToString()
+    probes = (wire.templates_message(templates[row]) for row in range(min(len(templates), _PROBES)))
+    requests = (pb.IdentifyRequest(query={"gallery": name, "probes": [probe]}) for probe in probes)
+    return itertools.cycle([request.SerializeToString() for request in requests])
 
 
-def _latencies(call: Callable[[], object], seconds: float, pause_s: float = 0) -> list[float]:
-    found, end = list[float](), time.perf_counter() + seconds
-    while (began := time.perf_counter()) < end or not found:
-        call()
-        found.append(time.perf_counter() - began)
-        if pause_s:
-            time.sleep(pause_s)
-    return found
+def _serve_nothing(pipe: Connection) -> None:
+    server = grpc.server(ThreadPoolExecutor(_CALLERS))
+    empty = grpc.unary_unary_rpc_method_handler(lambda request, context: b"")
+    server.add_registered_method_handlers("bench", {"Empty": empty})
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    pipe.send(port)
+    server.wait_for_termination()
 
 
-def _offer(start: Callable[[], Any], per_s: float, seconds: float) -> list[tuple[str, float, float]]:
-    """Start calls on a schedule, whatever becomes of them. Returns each one's code, start and end."""
-    calls, count, began = list[tuple[str, float, float]](), max(int(per_s * seconds), 1), time.perf_counter()
+@contextmanager
+def _stock_server() -> Iterator[tuple[int, Callers]]:
+    """A threaded grpcio server whose one method does nothing. Yields its process id, and callers of it."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=_serve_nothing, args=[theirs])
+    process.start()
+    theirs.close()
+    try:
+        with Callers(f"127.0.0.1:{ours.recv()}", "none", "/bench/Empty", _CALLERS) as callers:
+            assert process.pid
+            yield process.pid, callers
+    finally:
+        process.kill()
+        process.join()
 
-    def note(started: float, call: Any) -> None:
-        calls.append((call.code().name, started, time.perf_counter() - began))
 
-    for number in range(count):
-        if (early_s := began + number / per_s - time.perf_counter()) > 0:
-            time.sleep(early_s)
-        start().add_done_callback(partial(note, time.perf_counter() - began))
-    while len(calls) < count:
-        time.sleep(0.01)
-    return calls
+def _cpu_s(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
-def _overload(server: LocalServer, request: bytes, seconds: float) -> Iterator[Row]:
-    metadata, finished = (("authorization", f"Bearer {server.token}"),), threading.Event()
+def _resident_mb(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
 
-    def one_then_silence() -> Iterator[bytes]:
-        yield request  # Its fields are those of a stream's request too.
-        finished.wait()
 
-    with ExitStack() as parts:
-        # Bare channels, so that no retry hides a refusal. Each has a connection of its own.
-        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-        load, cameras, probe = (
-            parts.enter_context(grpc.insecure_channel(server.address, options)) for _ in range(3)
-        )
-        pool = parts.enter_context(ThreadPoolExecutor(_PEAK_CALLERS))
-        parts.callback(finished.set)
-        identify: Any = load.unary_unary(f"{_PATH}Identify")
-        call, began = partial(identify, request, _DEADLINE_S, metadata), time.perf_counter()
-        peak = sum(map(len, pool.map(_latencies, [call] * _PEAK_CALLERS, [seconds] * _PEAK_CALLERS)))
-        peak_per_s = peak / (time.perf_counter() - began)
+def _all_answered(outcomes: list[Outcome]) -> list[Outcome]:
+    if failed := sum(not each.is_answered for each in outcomes):
+        raise veildex.UnavailableError(f"the server refused {failed:,} of {len(outcomes):,} calls")
+    return outcomes
 
-        streams: list[Any] = []
-        open_stream: Any = cameras.stream_stream(f"{_PATH}IdentifyStream")
-        for _ in range(_IDLE_STREAMS):
-            streams.append(open_stream(one_then_silence(), None, metadata))
-            next(streams[-1])
-        check: Any = probe.unary_unary("/grpc.health.v1.Health/Check")
-        health = pool.submit(_latencies, partial(check, b"", _DEADLINE_S), seconds, 0.05)
+
+def _per_s(outcomes: Sequence[Outcome]) -> float:
+    return len(outcomes) / (outcomes[-1].ended - outcomes[0].began)
+
+
+def _median_ms(outcomes: Sequence[Outcome]) -> float:
+    return 1000 * statistics.median(each.ended - each.began for each in outcomes)
+
+
+def _cpu_costs(server: LocalServer, door: str, probes: Iterator[bytes], seconds: float) -> Iterator[Row]:
+    new_people = enrolments("growing", _random_templates(_PROBES, 1))
+    with (
+        _stock_server() as stock,
+        Callers(server.address, door, f"{SERVICE}Identify", _CALLERS) as searchers,
+        Callers(server.address, server.token, f"{SERVICE}Enrol", _CALLERS) as enrollers,
+    ):
+        kinds = {
+            "an empty call": (*stock, itertools.repeat(b"")),
+            f"an Identify among {_SMALL_ROWS:,}": (server.process.pid, searchers, probes),
+            "a durable enrolment": (server.process.pid, enrollers, new_people),
+        }
+        cpu_s, calls = dict.fromkeys(kinds, 0.0), dict.fromkeys(kinds, 0)
+        for _, callers, requests in kinds.values():
+            callers.flat_out(requests, seconds / _ROUNDS)  # to warm up
+        for _ in range(_ROUNDS):
+            for name, (pid, callers, requests) in kinds.items():
+                before_s = _cpu_s(pid)
+                calls[name] += len(_all_answered(callers.flat_out(requests, seconds / _ROUNDS)))
+                cpu_s[name] += _cpu_s(pid) - before_s
+    for name in kinds:
+        yield _measured(f"{name}, calls/s", calls[name] / seconds)
+        yield _measured(f"{name}, µs of the server's CPU", 1e6 * cpu_s[name] / calls[name])
+    empty, identify, enrol = (cpu_s[name] / calls[name] for name in kinds)
+    yield target("CPU for an Identify over an empty call", identify / empty, most=1.3)
+    yield target("CPU for a durable enrolment over an empty call", enrol / empty, most=2)
+
+
+def _idle_streams(
+    server: LocalServer, door: str, probes: Iterator[bytes], count: int, connections: int, seconds: float
+) -> Iterator[Row]:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * count)), hard))
+    without, beside, resident_mb = list[Outcome](), list[Outcome](), 0.0
+    with Callers(server.address, door, f"{SERVICE}Identify", 1) as caller:
+        for _ in range(_ROUNDS):
+            without += caller.flat_out(probes, seconds / _ROUNDS)
+            with Callers(server.address, door, f"{SERVICE}IdentifyStream", connections) as cameras:
+                cameras.open_streams(next(probes), count)  # A stream's request has the same fields.
+                beside += caller.flat_out(probes, seconds / _ROUNDS)
+                still_open = cameras.streams_open()
+                resident_mb = max(resident_mb, _resident_mb(server.process.pid))
+            while _metric(server, "veildex_open_streams"):
+                time.sleep(0.1)
+    alone_ms, beside_ms = _median_ms(_all_answered(without)), _median_ms(_all_answered(beside))
+    streams = f"{count:,} idle streams on {connections:,} connections"
+    yield target(f"{streams}: share still open", still_open / count, least=1, most=1)
+    yield target(f"{streams}: a lone caller's median over its usual", beside_ms / alone_ms, most=1.1)
+    yield target(f"{streams}: the server's resident MB", resident_mb, most=500)
+
+
+def _metric(server: LocalServer, name: str, **labels: str) -> float:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://{server.metrics_address}/metrics") as page:
+        families = text_string_to_metric_families(page.read().decode())
+    samples = (sample for family in families for sample in family.samples)
+    return next(each.value for each in samples if (each.name, each.labels) == (name, labels))
+
+
+def _overload(server: LocalServer, probes: Iterator[bytes], seconds: float) -> Iterator[Row]:
+    with (
+        Callers(server.address, server.token, f"{SERVICE}Identify", _CALLERS) as callers,
+        Callers(server.address, "none", "/grpc.health.v1.Health/Check", 1) as monitor,
+        ThreadPoolExecutor(1) as beside,
+    ):
+        callers.flat_out(probes, seconds / _ROUNDS)
+        peak_per_s = _per_s(_all_answered(callers.flat_out(probes, seconds)))
+        health = beside.submit(monitor.steadily, itertools.repeat(b""), 20, seconds)
         with heap_readings(server.process.pid) as heap:
-            start = partial(identify.future, request, _DEADLINE_S, metadata)
-            calls = _offer(start, _LOAD_FACTOR * peak_per_s, seconds)
-        still_open, health_s = sum(stream.is_active() for stream in streams), health.result()
+            calls = callers.steadily(probes, _LOAD_FACTOR * peak_per_s, seconds)
+        checks = _all_answered(health.result())
 
     # Only answers that came while the load was on count: the queue then drains at full speed.
-    offered_s = max(seconds, *(started for _, started, _ in calls))
-    served_per_s = sum(code == "OK" and ended <= offered_s for code, _, ended in calls) / offered_s
-    yield _measured("peak, calls/s", peak_per_s)
-    yield _measured("offered, calls/s", len(calls) / offered_s)
-    yield _measured("served, calls/s", served_per_s)
-    yield _measured("idle streams open at the end", still_open)
-    for kind, count in Counter(code for code, _, _ in calls).items():
-        yield _measured(f"{kind}, calls", count)
-        waits = (ended - started for code, started, ended in calls if code == kind)
-        yield _measured(f"{kind}, median ms", 1000 * statistics.median(waits))
-    yield _measured("health check, median ms", 1000 * statistics.median(health_s))
-    yield _measured("health check, longest ms", 1000 * max(health_s))
-    quarters = [heap[(len(heap) - 1) * part // 4] for part in range(5)]
-    for part, heap_mb in enumerate(quarters):
-        yield _measured(f"heap at {25 * part}% of the overload, MB", heap_mb)
-    yield target("share of the peak kept in overload", served_per_s / peak_per_s, least=0.8)
-    if quarters[2]:
-        yield target("heap at the end of overload over half way", quarters[4] / quarters[2], most=1.05)
+    end = min(call.began for call in calls) + seconds
+    answered, refused = ([call for call in calls if call.is_answered is it] for it in (True, False))
+    served_per_s = sum(call.ended <= end for call in answered) / seconds
+    yield _measured(f"exact Identify, {_CALLERS} callers, calls/s", peak_per_s)
+    yield _measured("offered in overload, calls/s", len(calls) / seconds)
+    yield _measured("served in overload, calls/s", served_per_s)
+    yield _measured("an answer in overload, median ms", _median_ms(answered))
+    yield _measured("a health check in overload, median ms", _median_ms(checks))
+    yield target("share of the peak kept in overload", served_per_s / peak_per_s, least=0.9)
+    if refused:
+        counted = _metric(server, "veildex_refused_calls_total", reason="overload")
+        yield _measured("a refusal, median ms", _median_ms(refused))
+        yield target("share of refusals counted as overload", counted / len(refused), least=1, most=1)
+    if half_way := heap[len(heap) // 2]:
+        yield target("heap at the end of overload over half way", heap[-1] / half_way, most=1.05)
 
 
-def _guard_s(folder: Path, secret: str, request: bytes, seconds: float) -> float:
-    """The CPU time that `rpc.guard` and the metrics add to an Identify, timed in a real call's context."""
-    with ExitStack() as parts:
-        values = serve.make_context("serve", ["--data", str(folder)]).params
-        service, guard = app.assemble(Settings(**values), parts)
-        observed: list[Any] = []
-        service.on_answers = lambda *arguments: observed.extend(arguments)
-        answer = service.Identify(pb.IdentifyRequest.FromString(request), lambda: None).SerializeToString()
-
-        def recorded(request: Any, check: Any) -> Any:
-            guard.metrics.observe_answers(*observed)
-            return pb.IdentifyResponse.FromString(answer)
-
-        def bare() -> None:
-            pb.IdentifyRequest.FromString(request)
-            pb.IdentifyResponse.FromString(answer).SerializeToString()
-
-        def measure(_: bytes, context: Any) -> bytes:
-            def cpu_s(call: Callable[[], object]) -> float:
-                def lap() -> None:
-                    for _ in range(200):
-                        call()
-                    guard.audit.flush()
-
-                laps = timeit.repeat(lap, timer=time.thread_time, number=1, repeat=max(int(50 * seconds), 3))
-                return statistics.median(laps) / 200
-
-            return str(cpu_s(lambda: guarded(iter((request,)), context)) - cpu_s(bare)).encode()
-
-        guarded = (
-            Method(wire.METHODS["Identify"], SimpleNamespace(Identify=recorded), guard).handler().stream_unary
-        )
-        server = grpc.server(parts.enter_context(ThreadPoolExecutor(1)))
-        server.add_registered_method_handlers("bench", {"Time": grpc.unary_unary_rpc_method_handler(measure)})
-        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-        server.start()
-        parts.callback(server.stop, None)
-        channel = parts.enter_context(grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]))
-        timed: Any = channel.unary_unary("/bench/Time")
-        return float(timed(b"", metadata=(("authorization", f"Bearer {secret}"),)))
-
-
-def run(seconds: float, templates: int = 1_000_000) -> list[Row]:
-    """Each phase takes about `seconds`. With fewer `templates`, making the load starves a small server."""
-    with tempfile.TemporaryDirectory(prefix="veildex-bench-") as name:
-        folder = Path(name)
-        with local_server(folder) as server, veildex.connect(server.address, server.token) as client:
-            probe, small = _fill(client, "small", _SMALL_ROWS)
-            # The role that costs most: its requests are vetted, its answers stripped and its probes counted.
-            secret = client.create_token("door", "identify", galleries="small", probes_per_s=10**9)
-            with veildex.connect(server.address, secret) as door:
-                call_s = statistics.median(
-                    _latencies(partial(door.gallery("small").identify, probe), seconds)
-                )
-            rows = [_measured("templates", templates)]
-            rows += _overload(server, _fill(client, "large", templates)[1], seconds)
-        guard_s = _guard_s(folder, secret, small, seconds)
-    return [
-        *rows,
-        _measured(f"a single call among {_SMALL_ROWS:,} templates, ms", 1000 * call_s),
-        _measured("tokens, audit and metrics, ms", 1000 * guard_s),
-        target("tokens, audit and metrics over a single call", guard_s / call_s, most=0.1),
-    ]
+def run(seconds: float, templates: int = 1_000_000, idle_streams: int = 10_000) -> Iterator[Row]:
+    """Each phase takes about `seconds`. With few `templates`, making the load starves a small server."""
+    with local_server() as server, veildex.connect(server.address, server.token) as client:
+        probes = _fill(client, "small", _SMALL_ROWS)
+        client.create_gallery("growing", _FORMAT, threshold=_THRESHOLD)
+        # The role that costs most: its requests are vetted, its answers stripped and its probes counted.
+        door = client.create_token("door", "identify", galleries="small", probes_per_s=10**9)
+        for connections in _GATEWAYS, idle_streams:
+            yield from _idle_streams(server, door, probes, idle_streams, connections, seconds)
+        yield from _cpu_costs(server, door, probes, seconds)
+    with local_server() as server, veildex.connect(server.address, server.token) as client:
+        yield _measured("templates", templates)
+        yield from _overload(server, _fill(client, "large", templates), seconds)

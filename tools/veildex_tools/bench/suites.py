@@ -13,11 +13,10 @@ _OVERLOAD_SHARE = 20  # times the seconds of one measurement
 _DEDUPE_SIZE_MAX = 200_000  # Its work grows with the square.
 
 
-def _overload(stage: Stage) -> list[Row]:
+def _overload(stage: Stage) -> Iterator[Row]:
     from veildex_tools.bench import overload
 
-    rows = overload.run(_OVERLOAD_SHARE * stage.settings.seconds, stage.settings.size)
-    return [{"table": "Overload", **row} for row in rows]
+    return overload.run(_OVERLOAD_SHARE * stage.settings.seconds, stage.settings.size)
 
 
 def _dedupe(stage: Stage) -> list[Row]:

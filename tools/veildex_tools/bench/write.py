@@ -3,17 +3,17 @@
 import itertools
 import math
 import multiprocessing
-import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-import veildex
 from veildex import Client, Templates
+from veildex_tools.bench.load import Callers
 from veildex_tools.bench.methods import compare
+from veildex_tools.bench.overload import SERVICE, enrolments
 from veildex_tools.bench.peers import MissingPeerError
 from veildex_tools.bench.peers.postgres import Postgres
 from veildex_tools.bench.report import Row, note, target
@@ -29,18 +29,9 @@ _BLOCKS = 3  # A fourth of the same size would have them all merged.
 
 def _enrol_steadily(address: str, token: str, templates: Templates, batch: int, seconds: float) -> float:
     """Runs in a process of its own. Returns the templates a second that it reached."""
-    with veildex.connect(address, token) as db, ThreadPoolExecutor(_WRITERS) as pool:
-        gallery, firsts, began = db.gallery("bench"), itertools.count(0, batch), time.monotonic()
-
-        def write(_: int) -> int:
-            written = 0
-            while (first := next(firsts)) + batch <= len(templates) and time.monotonic() - began < seconds:
-                time.sleep(max(began + first / _ENROLMENTS_A_SECOND - time.monotonic(), 0))
-                subjects = [f"new-{batch}-{row}" for row in range(first, first + batch)]
-                written += len(gallery.enrol(subjects, templates[first : first + batch]))
-            return written
-
-        return sum(pool.map(write, range(_WRITERS))) / (time.monotonic() - began)
+    with Callers(address, token, f"{SERVICE}Enrol", _WRITERS) as writers:
+        calls = writers.steadily(enrolments("bench", templates, batch), _ENROLMENTS_A_SECOND / batch, seconds)
+    return batch * sum(call.is_answered for call in calls) / max(calls[-1].ended - calls[0].began, seconds)
 
 
 def _blocks(folder: Path) -> set[str]:
@@ -136,7 +127,7 @@ class Write:
                     yield self.row(f"{title}, idle", calm, "ms")
                     yield self.row(f"{title}, while enrolling {how}", loaded, "ms")
                     ratio = calm and loaded and loaded / calm
-                    yield from self.judged(f"{title}, while enrolling {how}", ratio, "times idle", most=3)
+                    yield from self.judged(f"{title}, while enrolling {how}", ratio, "times idle", most=2.5)
             yield from self.judged(
                 "heap after searches and writes", heap_mb(server.process.pid), "MB", most=400
             )
