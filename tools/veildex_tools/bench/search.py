@@ -37,7 +37,7 @@ def ours(
             for r in results
         ]
 
-    def prepare(probes: Templates) -> Templates:
+    def prepare(probes: Any) -> Any:
         return probes if hints else Templates(probes.bits, probes.format)
 
     setting = ", ".join(f"{key} {value}" for key, value in options.items() if key != "strategy")

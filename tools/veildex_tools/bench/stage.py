@@ -17,7 +17,7 @@ class Settings:
     people: People
     size: int
     scheme: str = "biohash"
-    bits: int = 512
+    bits: int = 2048
     threads: int = 1
     seconds: float = 0.3  # for one measurement; those that decide a target take a multiple
     seed: int = 0

@@ -3,12 +3,12 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,7 @@ class People:
     strangers: Floats
     mean: Floats
     factor: Floats  # factor.T @ factor is the covariance between subjects
+    is_easy: bool = False
 
     def draw(self, count: int, random: np.random.Generator) -> Floats:
         drawn = random.standard_normal((count, len(self.factor)), np.float32) @ self.factor
@@ -61,16 +62,23 @@ def fitted(embeddings: NDArray[Any], subjects: Sequence[str], seed: int) -> Peop
     return People(origin, firsts[:mates], mated, strangers, firsts.mean(axis=0), factor)
 
 
-def synthetic(seed: int, dimension: int = 512) -> People:
-    """Shaped like a face model's: about 100 effective dimensions, and mates at a similarity near 0.65."""
+def synthetic(seed: int, dimension: int = 512, *, is_easy: bool = False) -> People:
+    """Shaped like a face model's: about 100 effective dimensions, and mates at a similarity near 0.65.
+
+    An easy model, which suits an index of floats, has 57 dimensions and mates near 0.8.
+    """
     random, rank = np.random.default_rng(seed), min(dimension, 160)
     axes = np.linalg.qr(random.standard_normal((dimension, rank)))[0].T
-    factor = (axes * np.exp(-np.arange(rank) / 110)[:, None]).astype(np.float32, order="C")
+    factor = (axes * np.exp(-np.arange(rank) / (57 if is_easy else 110))[:, None]).astype(
+        np.float32, order="C"
+    )
     references, noise, strangers = random.standard_normal((3, _MATES_MAX, rank), np.float32) @ factor
-    similarity = random.beta(9, 5, (_MATES_MAX, 1)).astype(np.float32)
+    similarity = random.beta(*((16, 4) if is_easy else (9, 5)), (_MATES_MAX, 1)).astype(np.float32)
     mated = similarity * references + np.sqrt(1 - similarity**2) * noise
     mean = np.zeros(dimension, np.float32)
-    return People("all synthetic", references, mated, strangers[:_STRANGERS_MAX], mean, factor)
+    references, mated, strangers = (unit_rows(each, None, 0) for each in (references, mated, strangers))
+    origin = "all synthetic" + ", from an easy model" * is_easy
+    return People(origin, references, mated, strangers[:_STRANGERS_MAX], mean, factor, is_easy)
 
 
 def cache_path(cache: Path | None, kind: str, *inputs: object) -> Path | None:
@@ -98,8 +106,13 @@ class Workload:
         random, mates = np.random.default_rng([seed, 1]), min(len(people.mated), size // 2)
         self._ids = random.permutation(size)
         self.mate_rows = random.choice(size, mates, replace=False)
-        self.mated = self.protector.probe(people.mated[:mates])
-        self.strangers = self.protector.probe(people.strangers)
+        self.mated: Any = self.protector.probe(people.mated[:mates])
+        self.strangers: Any = self.protector.probe(people.strangers)
+
+    def with_embeddings_as_probes(self) -> Self:
+        """For methods that protect their own probes, on the clock."""
+        self.mated, self.strangers = self.people.mated[: len(self.mate_rows)], self.people.strangers
+        return self
 
     def subjects(self, rows: Any = slice(None)) -> list[str]:
         """Ids of one length, in random order."""
@@ -124,12 +137,23 @@ class Workload:
         """The same bits under the name of another key, which cost a renewal the same as new ones."""
         return Templates(self.templates.bits, replace(self.format, key_id=self.key.derive("next").id))
 
+    def embeddings(self) -> Iterator[Floats]:
+        """Those of `templates`, at length 1, some rows at a time."""
+        for first in range(0, self.size, _CHUNK_ROWS):
+            chunk = unit_rows(self._drawn(first), None, 0)
+            mates = np.flatnonzero((first <= self.mate_rows) & (self.mate_rows < first + _CHUNK_ROWS))
+            chunk[self.mate_rows[mates] - first] = self.people.references[mates]
+            yield chunk
+
+    def _drawn(self, first: int) -> Floats:
+        random = np.random.default_rng([self._seed, 2, first])
+        return self.people.draw(min(_CHUNK_ROWS, self.size - first), random)
+
     def _distractors(self) -> NDArray[np.uint8]:
         bits = np.empty((self.size, self.format.row_bytes), np.uint8)
 
         def fill(first: int) -> None:
-            chunk, random = bits[first : first + _CHUNK_ROWS], np.random.default_rng([self._seed, 2, first])
-            chunk[:] = self.protector.protect(self.people.draw(len(chunk), random)).bits
+            bits[first : first + _CHUNK_ROWS] = self.protector.protect(self._drawn(first)).bits
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(fill, range(0, self.size, _CHUNK_ROWS)))

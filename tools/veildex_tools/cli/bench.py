@@ -11,8 +11,9 @@ from veildex_tools.cli.options import Decorator
 from veildex_tools.cli.output import say
 from veildex_tools.cli.reading import files_argument, with_layout
 
-_SUITES = ("search", "write", "sweep", "overload", "dedupe")
+_SUITES = ("headline", "search", "write", "sweep", "overload", "dedupe")
 _PEERS = ("faiss-flat", "faiss-ivf", "faiss-hnsw", "usearch", "pgvector", "milvus")
+_FLOAT_PEERS = ("faiss-rabitq", "faiss-float-hnsw")  # for the headline, which always has IVF-PQ and flat
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
@@ -32,11 +33,17 @@ def _pattern(text: str) -> str:
 @files_argument(required=False)
 @_repeated("suite", click.Choice(_SUITES), "search", "What to measure.")
 @_repeated("size", click.IntRange(100, 1 << 24), 1_000_000, "Templates in the gallery.")
-@_repeated("peer", click.Choice(_PEERS), "faiss-flat", "A system to compare with; skipped if it is missing.")
+@_repeated(
+    "peer",
+    click.Choice(_PEERS + _FLOAT_PEERS),
+    "faiss-flat",
+    "A system to compare with; skipped if it is missing.",
+)
 @click.option("--scheme", type=click.Choice(["biohash", "iom-grp", "iom-urp"]), default="biohash")
-@click.option("--bits", type=click.IntRange(32, 16_384), default=512, help="A template's width.")
+@click.option("--bits", type=click.IntRange(32, 16_384), default=2048, help="A template's width.")
 @click.option("--threads", type=click.IntRange(1), default=1, help="For one search, ours or a peer's.")
 @click.option("--tree", is_flag=True, help="Give the search suite's gallery the tree, and measure it too.")
+@click.option("--easy", is_flag=True, help="Make up a model with fewer dimensions and nearer mates.")
 @click.option("--only", type=_pattern, default="", metavar="PATTERN", help="Selects rows of the sweep.")
 @click.option("--seconds", type=click.FloatRange(0, 60), default=0.3, help="For each measurement.")
 @click.option("--seed", type=click.IntRange(0), default=0)
@@ -52,6 +59,7 @@ def bench(
     suites: tuple[str, ...],
     sizes: tuple[int, ...],
     out: Path | None,
+    easy: bool,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -71,7 +79,7 @@ def bench(
         read = read_embeddings(files, **vars(layout))
         people = workload.fitted(read.embeddings, read.subjects or [], options["seed"])
     else:
-        people = workload.synthetic(options["seed"])
+        people = workload.synthetic(options["seed"], is_easy=easy)
     if out:
         out.mkdir(parents=True, exist_ok=True)
     rows: list[report.Row] = []

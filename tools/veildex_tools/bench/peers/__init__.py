@@ -13,6 +13,7 @@ from veildex_tools.bench.report import Row, note
 from veildex_tools.bench.stage import Stage
 from veildex_tools.bench.workload import Workload
 
+FLOAT_PEERS = ("faiss-rabitq", "faiss-float-hnsw")
 _MODULES = {"pgvector": "postgres", "milvus": "milvus"}
 
 
@@ -33,6 +34,8 @@ class Peer(NamedTuple):
 
 def load(name: str, stage: Stage, work: Workload) -> tuple[list[Peer], Row]:
     """The peer's indexes, or none; and a note that gives its version, or why it is skipped."""
+    if name in FLOAT_PEERS:
+        return [], note(name, "it searches floats, and so is in the headline suite")
     if work.format.symbol_bits > 1 and name != "faiss-flat":
         return [], note(name, "skipped: it counts bits, and these templates have wider symbols")
     try:

@@ -22,9 +22,10 @@ _LINKS = 32
 _LIST_TRAINING_ROWS = 40  # the fewest that FAISS accepts without a warning
 
 
-def _steps(first: int, last: int) -> list[int]:
-    """From `first` to `last` by factors of the root of two."""
-    return sorted({round(step) for step in np.geomspace(first, last, 1 + round(2 * math.log2(last / first)))})
+def steps(first: int, last: int, to_double: int = 2) -> list[int]:
+    """From `first` to `last` by equal factors, of which so many make two."""
+    count = 1 + round(to_double * math.log2(last / first))
+    return sorted({round(step) for step in np.geomspace(first, last, count)})
 
 
 def _bits(probes: Templates) -> NDArray[np.uint8]:
@@ -35,7 +36,7 @@ def _within(work: Workload, threshold: int | None, distances: Any, rows: Any) ->
     return Found(work.subjects(rows[(rows >= 0) & (threshold is None or distances <= threshold)]))
 
 
-def _cached(stage: Stage, work: Workload, recipe: str, build: Callable[[], Any]) -> tuple[Any, float]:
+def cached_index(stage: Stage, work: Workload, recipe: str, build: Callable[[], Any]) -> tuple[Any, float]:
     """A serialised index, and the seconds that it took when it was built."""
     path = cache_path(stage.settings.cache, "index", recipe, work.templates.bits)
     if path and path.exists():
@@ -93,7 +94,7 @@ def _faiss_flat(stage: Stage, work: Workload) -> Iterator[Peer]:
 
 
 def _faiss_approximate(
-    stage: Stage, work: Workload, name: str, make: Callable[[int], Any], knob: str, steps: list[int]
+    stage: Stage, work: Workload, name: str, make: Callable[[int], Any], knob: str, efforts: list[int]
 ) -> Peer:
     import faiss
 
@@ -103,11 +104,11 @@ def _faiss_approximate(
         index.add(rows)
         return faiss.serialize_index_binary(index)
 
-    stored, seconds = _cached(stage, work, f"{name} {faiss.__version__}", build)
+    stored, seconds = cached_index(stage, work, f"{name} {faiss.__version__}", build)
     index, threads = faiss.deserialize_index_binary(stored), stage.settings.threads
 
     def ladder(threshold: int) -> Iterator[Method]:
-        for step in steps:
+        for step in efforts:
             tuning: Any = {knob: step, "ranged": knob == "nprobe"}
             yield _faiss_call(name, f"{knob} {step}", index, work, threshold, 1, threads, **tuning)
 
@@ -122,16 +123,16 @@ def _faiss_ivf(stage: Stage, work: Workload) -> Iterator[Peer]:
 
     root, most = 1 << round(math.log2(work.size) / 2), work.size // _LIST_TRAINING_ROWS
     for lists in sorted({min(root, most), min(4 * root, most)}):
-        name, steps = f"FAISS IVF, {lists:,} lists", _steps(max(lists // 64, 1), lists)
-        yield _faiss_approximate(stage, work, name, partial(make, lists), "nprobe", steps)
+        name, efforts = f"FAISS IVF, {lists:,} lists", steps(max(lists // 64, 1), lists)
+        yield _faiss_approximate(stage, work, name, partial(make, lists), "nprobe", efforts)
 
 
 def _faiss_hnsw(stage: Stage, work: Workload) -> Iterator[Peer]:
     import faiss
 
-    name, steps = f"FAISS HNSW, M {_LINKS}", _steps(16, 16384)
+    name, efforts = f"FAISS HNSW, M {_LINKS}", steps(16, 16384)
     yield _faiss_approximate(
-        stage, work, name, lambda bits: faiss.IndexBinaryHNSW(bits, _LINKS), "efSearch", steps
+        stage, work, name, lambda bits: faiss.IndexBinaryHNSW(bits, _LINKS), "efSearch", efforts
     )
 
 
@@ -144,7 +145,7 @@ def _usearch(stage: Stage, work: Workload) -> Iterator[Peer]:
         index.add(np.arange(work.size), work.templates.bits)
         return np.frombuffer(index.save(), np.uint8)
 
-    stored, seconds = _cached(stage, work, f"USearch {usearch.__version__}", build)
+    stored, seconds = cached_index(stage, work, f"USearch {usearch.__version__}", build)
     index = Index.restore(stored.data)
 
     def ask(expansion: int, probe: NDArray[np.uint8]) -> Any:
@@ -155,7 +156,7 @@ def _usearch(stage: Stage, work: Workload) -> Iterator[Peer]:
         def read(matches: Any) -> list[Found]:
             return [_within(work, threshold, matches.distances, matches.keys)]
 
-        for step in _steps(16, 16384):
+        for step in steps(16, 16384):
             yield Method("USearch", f"expansion {step}", partial(ask, step), read, _bits)
 
     yield Peer("USearch", usearch.__version__, seconds, len(stored), ladder=ladder)

@@ -58,7 +58,7 @@ class Postgres:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         run("init", "-o", "-U bench --pwfile password -A scram-sha-256 --locale C -E UTF8 --no-sync")
-        tuning = "-c shared_buffers=2GB -c max_wal_size=16GB -c jit=off"
+        tuning = "-c shared_buffers=2GB -c max_wal_size=16GB -c maintenance_work_mem=1GB -c jit=off"
         run("start", "-l", "log", "-o", f"-h 127.0.0.1 -p {port} -k '' {tuning}")
         stage.callback(run, "stop", "-m", "immediate")
         return {
@@ -74,7 +74,7 @@ class Postgres:
         return cursor.fetchall() if cursor.description else None
 
     def copy(self) -> Timed:
-        """Load a new table that is indexed by subject. Encoding the rows is not counted."""
+        """Load a new table, and then index it by subject. Encoding the rows is not counted."""
         subjects, rows = np.array(self._work.subjects(), bytes), self._work.templates.bits
         fields: Any = [(">i2", 2), (">i4", subjects.itemsize), (subjects.dtype, subjects)]
         fields += [(">i4", 4 + rows.shape[1]), (">i4", self._bits), (("u1", rows.shape[1]), rows)]
@@ -84,12 +84,12 @@ class Postgres:
         data = memoryview(_COPY_HEADER + records.tobytes() + b"\xff\xff")
         self.execute("DROP TABLE IF EXISTS gallery")
         self.execute(f"CREATE TABLE gallery (subject text, bits bit({self._bits}))")
-        self.execute("CREATE INDEX ON gallery (subject)")
 
         def send() -> None:
             with self.connection.cursor().copy("COPY gallery FROM STDIN (FORMAT binary)") as copy:
                 for first in range(0, len(data), _COPY_CHUNK_BYTES):
                     copy.write(data[first : first + _COPY_CHUNK_BYTES])
+            self.execute("CREATE INDEX ON gallery (subject)")
 
         taken = timed(send)
         self.execute("VACUUM ANALYZE gallery")  # Or these would run beside whatever is timed next.
