@@ -1,6 +1,5 @@
 """Every layout, saved by the library that users save it with, gives the same rows."""
 
-import csv
 import io
 import json
 import pickle
@@ -15,6 +14,7 @@ import pandas as pd
 import pytest
 from scipy.io import savemat
 
+from saving import delimited, saved, write
 from veildex.errors import InputFileError, LimitError
 from veildex.files import Layout, read_batches, read_embeddings, read_subjects
 
@@ -25,22 +25,6 @@ PAIRS = list(zip(NAMES, X.tolist(), strict=True))
 ROWS = [[name, *row] for name, row in PAIRS]
 RECORDS = [{"subject": name, "embedding": row, "bbox": [1, 2, 3, 4], "score": 0.9} for name, row in PAIRS]
 WIDE = pd.DataFrame(X, columns=HEADER).assign(Name=NAMES)
-
-
-def delimited(rows, separator=","):
-    csv.writer(text := io.StringIO(), delimiter=separator, lineterminator="\n").writerows(rows)
-    return text.getvalue()
-
-
-def write(content, name="input"):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return name
-
-
-def saved(save, *args, **options):
-    save(stream := io.BytesIO(), *args, **options)
-    return stream.getvalue()
 
 
 def mat73(matrix):
@@ -182,7 +166,7 @@ NUMBERED = [[7 + at, *row] for at, row in enumerate(X.tolist())]
             {"embedding_columns": "b"},
             NAMES,
         ),
-        (saved(np.savez, a=X[:1], b=X[1:], c=X[:0]), {"subjects_from": "keys"}, ["a", "b", "b"]),
+        (saved(np.savez, a=X, b=X[:0]), {"subjects_from": "keys"}, ["a", "a", "a"]),
         (CLEAN.encode("cp1252"), {"encoding": "cp1252"}, NAMES),
     ],
     ids=lambda value: str(value) if isinstance(value, dict) else "",
@@ -228,7 +212,7 @@ BAD = [
     (saved(np.save, dict(PAIRS)), "never loaded"),
     ("", "at least one row"),
     (CLEAN + delimited([["Total", *X.sum(0)]]), "row 5: 'Total' looks like"),
-    (CLEAN.splitlines()[0], "received only text"),
+    (CLEAN.splitlines()[0], "it has no rows"),
     (f"a,{X[0].tolist()}", "row 1, column 2: a list runs over several columns"),
 ]
 

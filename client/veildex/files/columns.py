@@ -1,26 +1,39 @@
-"""Decide which columns hold the values and which the subject, or name the option that would."""
+"""Decide what each column is for, or name the option that would. Every format comes through here."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from veildex.errors import InputFileError
+from veildex.files.cells import Kind, kind_of, number_in
+from veildex.files.headings import ONLY_KEY, OUTER, is_called, is_detail, means, numbered_runs
 from veildex.files.layout import Layout
-from veildex.files.table import EMBEDDING_NAME, SUBJECT_NAME, Kind, Table, is_named, kind_of, number
+from veildex.files.table import Table
 
-_NUMBERED = re.compile(r"(.*?)(\d+)\W?")
-_INDEX_NAME = re.compile(r"|index|unnamed: \d+|__index_level_\d+__", re.I)
-_KINDS_BY_RANK = (Kind.VECTOR, Kind.FRACTION, Kind.TEXT, Kind.OTHER, Kind.WHOLE, Kind.EMPTY)
+_NUMERIC = (Kind.WHOLE, Kind.FRACTION)
+_DATE_OR_IMAGE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:.*)?|true|false|.*\.(jpe?g|png|bmp|webp)", re.I)
 
 
 @dataclass(frozen=True)
 class Roles:
     values: list[int]
     subject: int | None
+    possible_subjects: list[int]  # If there are any, the file's name cannot stand in for the subject.
     groups: list[int]
     attributes: list[int]
+
+
+@dataclass(frozen=True)
+class _Column:
+    index: int
+    name: str
+    cells: Sequence[Any]  # the first few
+    kind: Kind
+
+    @property
+    def distinct(self) -> int:
+        return len(set(map(str, self.cells)))
 
 
 def assign_roles(table: Table, layout: Layout) -> Roles:
@@ -28,36 +41,42 @@ def assign_roles(table: Table, layout: Layout) -> Roles:
     attributes = [find(table, name, "--attribute-column") for name in layout.attribute_columns]
     values = [index for name in layout.embedding_columns for index in _find_range(table, name)]
     subject = None
-    if layout.subject_column and not layout.labels:
+    if layout.subjects_from == "keys":
+        subject = find(table, "key", "--subjects-from keys")
+    elif layout.subject_column and not layout.labels:
         subject = find(table, layout.subject_column, "--subject-column")
     if subject in values or len(set(values)) < len(values):
         raise InputFileError(f"{table.file}: --embedding-columns includes the subject, or a column twice")
 
-    sample = table.sample()
-    taken = {subject, *groups, *attributes, *values}
-    free = {index: _kind(cells, layout) for index, cells in enumerate(sample) if index not in taken}
-    values = values or _value_columns(table, sample, free, layout)
-    if subject is None and not layout.labels and layout.subjects_from in (None, "keys"):
-        # A column kept as an attribute may still be the one that is called the subject.
-        named = {index: Kind.TEXT for index in attributes if table.names[index].lower() == "subject"}
-        spare = {index: free[index] for index in sorted(free.keys() - set(values))}
-        subject = _subject_column(table, sample, spare | named, layout)
-    return Roles(values, subject, groups, attributes)
+    # A column kept as an attribute may still be the one that is called the subject.
+    taken = {subject, *groups, *values}
+    taken.update(index for index in attributes if not _is_subject(table.names[index]))
+    free = [
+        _Column(index, table.names[index], cells, _column_kind(cells, layout))
+        for index, cells in enumerate(table.sample())
+        if index not in taken
+    ]
+    if not values and not layout.details_only:
+        values = [column.index for column in _value_columns(table, free, layout)]
+    if subject is not None or layout.labels or layout.subjects_from:
+        return Roles(values, subject, [], groups, attributes)
+    taken.update(values)
+    possible = _possible_subjects([column for column in free if column.index not in taken], any(table.names))
+    subject = _certain_subject(table, possible, layout)
+    return Roles(values, subject, [column.index for column in possible], groups, attributes)
 
 
 def find(table: Table, name: str, flag: str) -> int:
     name, count = str(name), len(table.names)
-    found = [index for index, each in enumerate(table.names) if each == name]
-    found = found or [index for index, each in enumerate(table.names) if each.casefold() == name.casefold()]
-    if len(found) == 1:
-        return found[0]
-    if found:
-        raise InputFileError(f"{table.file}: several columns are called {name!r}; give {flag} a number")
+    found = [index for index, heading in enumerate(table.names) if heading == name]
+    found = found or [index for index, heading in enumerate(table.names) if is_called(heading, name)]
+    if len(found) > 1:
+        raise InputFileError(f"{table.file}: {flag} could mean {table.titles(found)}; give a number")
     position = int(name) if name.isdecimal() else {"first": 1, "last": count}.get(name, 0)
-    if not 1 <= position <= count:
-        known = _titles(table, range(count))
+    if not found and not 1 <= position <= count:
+        known = table.titles(range(count))
         raise InputFileError(f"{table.file}: {flag} names {name!r}, but the columns are {known}")
-    return position - 1
+    return found[0] if found else position - 1
 
 
 def _find_range(table: Table, name: str) -> range:
@@ -68,128 +87,158 @@ def _find_range(table: Table, name: str) -> range:
     return range(first, last + 1)
 
 
-def _titles(table: Table, indices: Sequence[int]) -> str:
-    titles = [table.title(index) for index in indices]
-    return ", ".join(titles if len(titles) <= 8 else [*titles[:4], "...", *titles[-3:]])
-
-
-def _kind(cells: Sequence[Any], layout: Layout) -> Kind:
-    """One value makes a column of values, so that its bad cells are reported and not passed over."""
-    kinds = set()
+def _column_kind(cells: Sequence[Any], layout: Layout) -> Kind:
+    kind = Kind.EMPTY
     for cell in cells:
-        kinds.add(kind := kind_of(cell, layout))
-        if kind in (Kind.VECTOR, Kind.FRACTION):
+        if (kind := max(kind, kind_of(cell, layout.templates))) >= Kind.FRACTION:
             break
-    return min(kinds, key=_KINDS_BY_RANK.index)
+    return kind
 
 
-def _value_columns(
-    table: Table, sample: list[Sequence[Any]], kinds: dict[int, Kind], layout: Layout
-) -> list[int]:
-    free = {
-        index: kind
-        for index, kind in kinds.items()
-        if not is_named(SUBJECT_NAME, table.names[index])
-        and not (any(table.names) and kind is not Kind.VECTOR and _INDEX_NAME.fullmatch(table.names[index]))
-    }
-    vectors = [index for index, kind in free.items() if kind is Kind.VECTOR]
-    named = [index for index in free if is_named(EMBEDDING_NAME, table.names[index])]
-    choices = [[index] for index in named if index in vectors]
-    choices = choices or [[index] for index in vectors] + _numbered_runs(table, free, kinds)
+def _value_columns(table: Table, free: list[_Column], layout: Layout) -> list[_Column]:
+    others = [column for column in free if not means("subject", column.name)]
+    named = [column for column in others if means("embedding", column.name)]
+    choices = [[column] for column in named if column.kind is Kind.VECTOR]
+    if not choices:
+        lists = [column for column in others if column.kind is Kind.VECTOR]
+        choices = [[column] for column in lists if not means("geometry", column.name)] + _numbered(
+            table, others
+        )
+        bare = [column for column in others if not column.name and column.kind is Kind.FRACTION]
+        if choices and len(bare) > 4:  # More than a box and a score, so the list may be the detail.
+            choices.append(bare)
     if len(choices) > 1:
         raise InputFileError(
             f"{table.file}: the values could start at any of the columns "
-            f"{_titles(table, [choice[0] for choice in choices])}; choose with --embedding-columns"
+            f"{table.titles(choice[0].index for choice in choices)}; choose with --embedding-columns"
         )
-    return choices[0] if choices else named if len(named) == 1 else _numeric_span(table, sample, free, layout)
+    values = choices[0] if choices else named if len(named) == 1 else _unnamed_numbers(table, others)
+    if len(values) > 1 and (not values[0].name or values[0].name.isdecimal()) and len(others) == len(free):
+        has_text = any(column.kind is Kind.TEXT for column in free)
+        _refuse_labels_at_the_ends(table, values, layout, has_text)
+    return values
 
 
-def _numbered_runs(table: Table, free: dict[int, Kind], kinds: dict[int, Kind]) -> list[list[int]]:
-    """Columns such as e1, e2, e3, in the order of their numbers."""
-    stems = defaultdict(list)
-    for index in free:
-        if match := _NUMBERED.fullmatch(table.names[index]):
-            stems[match[1].casefold()].append((int(match[2]), index))
-    runs = []
-    for members in map(sorted, stems.values()):
-        if len(members) > 2 and any(free[index] in (Kind.WHOLE, Kind.FRACTION) for _, index in members):
-            start, first = members[0]
-            if table.names[first] == "1" and kinds.get(first - 1) is Kind.FRACTION:
-                start = 0  # pandas counts from 0, so the column before has lost its heading.
-            for expected, (received, index) in enumerate(members, start):
-                if received != expected:
-                    raise InputFileError(
-                        f"{table.file}: a numbered column is missing or repeated at {table.title(index)}; "
-                        "repair the header, or give --embedding-columns"
-                    )
-            runs.append([index for _, index in members])
-    return runs
+def _numbered(table: Table, columns: list[_Column]) -> list[list[_Column]]:
+    """Each family of numeric columns such as e1, e2, e3, in the order of their numbers."""
+    by_index, families = {column.index: column for column in columns}, []
+    for run in numbered_runs({column.index: column.name for column in columns}):
+        family = [by_index[index] for _, index in run]
+        if not any(column.kind in _NUMERIC for column in family):
+            continue
+        start, before = run[0][0], by_index.get(family[0].index - 1)
+        if family[0].name == "1" and before and before.kind is Kind.FRACTION:
+            start = 0  # pandas counts from 0, so the column before has lost its heading.
+        for expected, (received, index) in enumerate(run, start):
+            if received != expected:
+                raise InputFileError(
+                    f"{table.file}: a numbered column is missing or repeated at {table.title(index)}; "
+                    "repair the header, or give --embedding-columns"
+                )
+        # pandas numbers a column of names along with the values.
+        names = [
+            end.index for end in (family[0], family[-1]) if end.name.isdecimal() and end.kind is Kind.TEXT
+        ]
+        families.append([column for column in family if column.index not in names])
+    return families
 
 
-def _numeric_span(
-    table: Table, sample: list[Sequence[Any]], free: dict[int, Kind], layout: Layout
-) -> list[int]:
-    """With no names to go by: the numbers, if those at either end cannot be labels or counters."""
-    numeric = [index for index, kind in free.items() if kind in (Kind.WHOLE, Kind.FRACTION)]
+def _unnamed_numbers(table: Table, columns: list[_Column]) -> list[_Column]:
+    columns = [column for column in columns if not column.name.startswith(OUTER)]
+    for column in columns:
+        if re.search(r"\[[^\]]*$", str(column.cells[0])):
+            raise InputFileError(
+                f"{table.where(0, column.index)}: a list runs over several columns; "
+                "put it in quotes or, if this is JSON, remove what comes before it"
+            )
+    numeric = [position for position, column in enumerate(columns) if column.kind in _NUMERIC]
     if len(numeric) < 2:
         raise InputFileError(
             f"{table.where(0)}: expected columns of numbers, or a list of numbers in one column; name them "
             "with --embedding-columns, or give --templates if the file holds templates made elsewhere"
         )
-    if numeric[0] and re.search(r"\[[^\]]*$", str(sample[numeric[0] - 1][0])):
+    span = columns[numeric[0] : numeric[-1] + 1]  # A bad column among the numbers is kept, and reported.
+    if any(column.name for column in span):
         raise InputFileError(
-            f"{table.where(0, numeric[0] - 1)}: a list runs over several columns; "
-            "put it in quotes or, if this is JSON, remove what comes before it"
+            f"{table.file}: the header does not say which of the columns "
+            f"{table.titles(column.index for column in span)} are values; give --embedding-columns FIRST:LAST"
         )
-    if any(table.names):
-        raise InputFileError(
-            f"{table.file}: the header does not say which of the columns {_titles(table, numeric)} are "
-            "values; give --embedding-columns FIRST:LAST"
-        )
+    return span
 
-    def is_value(index: int) -> bool:
-        cells = sample[index]
+
+def _refuse_labels_at_the_ends(table: Table, values: list[_Column], layout: Layout, has_text: bool) -> None:
+    """Where no heading tells them apart, whole numbers at either end could be labels or a counter."""
+
+    def holds_values(column: _Column) -> bool:
         if layout.templates == "bits":
-            return all(number(str(cell)) in (0, 1) for cell in cells)
-        return free[index] is Kind.FRACTION or (len(cells) == 1 and "." in str(cells[0]))
+            return all(number_in(str(cell)) in (0, 1) for cell in column.cells)
+        return column.kind is Kind.FRACTION or (len(column.cells) == 1 and "." in str(column.cells[0]))
 
-    labelled = layout.labels or layout.subjects_from or layout.subject_column or Kind.TEXT in free.values()
-    whole_by_nature = labelled and not any(map(is_value, numeric))
-    for edge in (numeric[0], numeric[-1]):
-        if not is_value(edge) and not whole_by_nature:
+    labelled = has_text or layout.labels or layout.subjects_from or layout.subject_column
+    if (labelled or values[0].name) and not any(map(holds_values, values)):
+        return  # Quantised embeddings and packed templates are whole numbers throughout.
+    for end in (values[0], values[-1]):
+        if end.kind in _NUMERIC and not holds_values(end):
+            first, last, label = (each.name or each.index + 1 for each in (values[0], values[-1], end))
             raise InputFileError(
-                f"{table.file}: column {edge + 1} holds whole numbers, which could be labels or values; "
-                f"give --subject-column {edge + 1} if they are labels, or else the values' columns, as in "
-                f"--embedding-columns {numeric[0] + 1}:{numeric[-1] + 1}"
+                f"{table.file}: column {table.title(end.index)} holds whole numbers, which could be labels "
+                f"or values; give --subject-column {label} if they are labels, or else the values' columns, "
+                f"as in --embedding-columns {first}:{last}"
             )
-    return [index for index in free if numeric[0] <= index <= numeric[-1]]
 
 
-def named_subject_columns(table: Table, among: Sequence[int]) -> list[int]:
-    named = [index for index in among if is_named(SUBJECT_NAME, table.names[index])]
-    return [index for index in named if table.names[index].lower() in ("subject", "subjects")] or named
+def _is_subject(heading: str) -> bool:
+    return is_called(heading, "subject") or is_called(heading, "subjects")
 
 
-def _subject_column(
-    table: Table, sample: list[Sequence[Any]], spare: dict[int, Kind], layout: Layout
-) -> int | None:
-    choices = named_subject_columns(table, list(spare))
-    if len(choices) == 1:
-        return choices[0]
-    if not choices:
-        choices = [index for index, kind in spare.items() if kind in (Kind.TEXT, Kind.WHOLE)]
-        if any(table.names):
-            choices = [
-                i for i in choices if spare[i] is Kind.TEXT or not _INDEX_NAME.fullmatch(table.names[i])
-            ]
-        if len(choices) == 1 and spare[only := choices[0]] is Kind.TEXT:
-            # Under an unfamiliar name, text that mostly repeats is more likely a model or a camera.
-            distinct = len(set(map(str, sample[only])))
-            if _INDEX_NAME.fullmatch(table.names[only]) or distinct > max(1, len(sample[only]) / 2):
-                return only
-    if choices and layout.labels_required:
+def _names_an_id(column: _Column) -> bool:
+    return means("subject", column.name) and not is_detail(column.name)
+
+
+def _possible_subjects(columns: list[_Column], has_header: bool) -> list[_Column]:
+    """The columns that could hold a person's id. Any might, unless something shows that it does not."""
+    if called_subject := [column for column in columns if _is_subject(column.name)]:
+        return called_subject
+
+    def could_be_id(column: _Column) -> bool:
+        row_numbers = has_header and column.kind is Kind.WHOLE and means("index", column.name)
+        if column.name == "y" and not any(other.name == "x" for other in columns):
+            return column.kind is not Kind.FRACTION  # scikit-learn's labels, and no coordinate
+        if column.kind not in (Kind.TEXT, Kind.WHOLE) or row_numbers or is_detail(column.name):
+            return False
+        return not all(_DATE_OR_IMAGE.fullmatch(str(cell)) for cell in column.cells)
+
+    named = [column for column in columns if _names_an_id(column)]
+    unfamiliar = [column for column in columns if not _names_an_id(column) and could_be_id(column)]
+    if len(named) == 1 and not means("row id", named[0].name):
+        unfamiliar = [column for column in unfamiliar if not _describes_the_file(column, named[0])]
+    if named or unfamiliar:
+        return sorted(named + unfamiliar, key=lambda column: column.index)
+    # With nothing better, photographs' names will do.
+    texts = [column for column in columns if column.kind is Kind.TEXT and column.distinct > 1]
+    return [column for column in texts if means("file", column.name) or means("index", column.name)]
+
+
+def _describes_the_file(column: _Column, people: _Column) -> bool:
+    """One value for everybody is nobody's id, unless its heading claims to be one."""
+    if column.distinct > 1 or re.search(r"(?i)class|id$|name$", column.name):
+        return False
+    return people.distinct > 1 or column.name.startswith(OUTER)
+
+
+def _certain_subject(table: Table, possible: list[_Column], layout: Layout) -> int | None:
+    if len(possible) == 1:
+        [only] = possible
+        # Under an unfamiliar heading, text that mostly repeats is more likely a place or a class.
+        mostly_differs = only.distinct > max(0 if only.name == ONLY_KEY else 1, len(only.cells) / 2)
+        is_unnamed = means("index", only.name) or only.name.isdecimal()
+        if _names_an_id(only) or (only.kind is Kind.TEXT and (is_unnamed or mostly_differs)):
+            return only.index
+    has_subjects = not layout.probes and any(map(_names_an_id, possible))
+    if possible and (layout.labels_required or has_subjects):
         raise InputFileError(
-            f"{table.file}: cannot tell whether the subject is in column {_titles(table, choices)}; "
-            "give --subject-column, --labels or --subjects-from"
+            f"{table.file}: cannot tell whether the subject is in column "
+            f"{table.titles(column.index for column in possible)}; give --subject-column with the one that "
+            "holds each person's own id, or else --labels or --subjects-from"
         )
     return None

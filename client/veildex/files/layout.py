@@ -15,11 +15,6 @@ from veildex.templates import TemplateFormat
 
 FilePath = str | PathLike[str]
 
-PICKLE_ADVICE = (
-    "holds pickled Python objects, which can run code and are never loaded; if you trust it, load it "
-    "yourself and call numpy.savez(path, embeddings=numpy.stack(vectors), "
-    "subjects=numpy.array(names, dtype=str))"
-)
 CHOICES = {
     "subjects_from": ("file", "folder", "keys"),
     "embeddings_in": ("rows", "columns"),
@@ -37,14 +32,18 @@ class Layout:
 
     labels: FilePath | None = None  # a subject for each row, across all the files
     labels_required: bool = False
+    probes: bool = False  # Their subjects only label the answers, so a doubtful one is left out.
+    details_only: bool = False  # Look for no embeddings: each row has 0 values.
+    skip_export_checks: bool = False
     subject_column: str | None = None  # of the labels file, if there is one
     subjects_from: Literal["file", "folder", "keys"] | None = None
     embedding_columns: Sequence[str] = ()  # each a column, or a range such as "e1:e512"
-    embeddings_in: Literal["rows", "columns"] | None = None  # of a NumPy or MATLAB matrix
+    embeddings_in: Literal["rows", "columns"] | None = None  # of a matrix
     group_columns: Sequence[str] = ()
     group_separator: str | None = None  # between several groups in one cell
     attribute_columns: Sequence[str] = ()
     encoding: str | None = None
+    sheet: str | None = None  # of a workbook
     templates: Literal["packed", "raw", "hex", "bits"] | None = None  # made elsewhere
     template_bits: int | None = None
     bit_order: Literal["msb", "lsb"] = "msb"
@@ -86,6 +85,7 @@ class Batch:
     hints: NDArray[np.uint8] | None = None
     suspended: list[bool] | None = None
     where: Callable[[int], str] = field(default=lambda row: f"row {row + 1}")  # from an index in `values`
+    subjects_source: str | None = None  # in words, such as "column 'name'"
 
     def __len__(self) -> int:
         return len(self.values)

@@ -7,7 +7,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from veildex.files.table import SAMPLE_ROWS, Table, batch_rows, check_shape, chunks, library
+from veildex.files.layout import Layout
+from veildex.files.sources import library
+from veildex.files.table import SAMPLE_ROWS, Table, batch_rows, check_shape, chunks
 
 _OPEN_COLUMNS_MAX = 32  # Arrow holds about 3 MiB of pages and dictionary for each.
 _WINDOW_BYTES = 256 << 20
@@ -23,17 +25,22 @@ class _ArrowTable(Table):
 
 def _from_arrow(column: Any) -> Any:
     """Arrow's own conversion turns whole numbers with gaps into floats, and lists into an array each."""
+    kind = str(column.type)
     if column.null_count == 0:
-        if str(column.type).startswith(("float", "double", "halffloat", "int", "uint")):
+        if kind.startswith(("float", "double", "halffloat", "int", "uint")):
             return column.to_numpy()
-        if hasattr(column, "value_lengths") and np.ptp(lengths := column.value_lengths().to_numpy()) == 0:
-            items = _from_arrow(column.flatten()) if lengths[0] else None
-            if isinstance(items, np.ndarray) and items.ndim == 1:
-                return items.reshape(len(column), -1)
+        if kind.startswith(("list", "large_list", "fixed_size_list")):
+            lengths = column.value_lengths().to_numpy()
+            items = _from_arrow(column.flatten()) if lengths[0] and np.ptp(lengths) == 0 else None
+            if isinstance(items, np.ndarray):
+                return items.reshape(len(column), -1, *items.shape[1:])
+    # Python's own types cannot hold nanoseconds.
+    if kind.startswith(("timestamp[ns", "time64[ns", "duration[ns")):
+        return column.cast("string").to_pylist()
     return column.to_pylist()
 
 
-def parquet_tables(file: str, stream: IO[bytes]) -> Iterator[Table]:
+def parquet_tables(file: str, stream: IO[bytes], layout: Layout) -> Iterator[Table]:
     # Without these two options a whole row group is read at once, and that may be the whole file.
     parquet = library("pyarrow.parquet", file).ParquetFile(stream, pre_buffer=False, buffer_size=1 << 16)
     metadata, widths = parquet.metadata, [1]
@@ -48,10 +55,19 @@ def parquet_tables(file: str, stream: IO[bytes]) -> Iterator[Table]:
         parts = (part for group in range(metadata.num_row_groups) for part in _windows(parquet, group, rows))
     names, done = parquet.schema_arrow.names, 0
     for columns in parts:
-        yield _ArrowTable(file, names, range(done + 1, done + len(columns[0]) + 1), columns)
+        yield _table(file, names, range(done + 1, done + len(columns[0]) + 1), columns)
         done += len(columns[0])
     parquet = parts = columns = None  # type: ignore[assignment]
     library("pyarrow", file).default_memory_pool().release_unused()
+
+
+def _table(file: str, names: list[str], rows: range, columns: list[Any]) -> Table:
+    """The fields of a struct count as columns, as those of a nested JSON object do."""
+    arrow = library("pyarrow", file)
+    while any(isinstance(column, arrow.StructArray) for column in columns):
+        flat = arrow.table(columns, names).flatten()
+        names, columns = flat.column_names, [column.combine_chunks() for column in flat.columns]
+    return _ArrowTable(file, names, rows, columns)
 
 
 def _windows(parquet: Any, group: int, rows: int) -> Iterator[list[Any]]:

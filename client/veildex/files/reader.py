@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veildex.errors import InputFileError
+from veildex.files.exports import checked
+from veildex.files.headings import ONLY_KEY
 from veildex.files.layout import Batch, FilePath, Layout
 from veildex.files.sources import PIPE, list_files, name_of
-from veildex.files.table import EMBEDDING_NAME, is_named
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,37 +58,56 @@ def read_embeddings(paths: FilePath | Sequence[FilePath], **options: Any) -> Emb
     return Embeddings(values, joined("subjects", str), joined("groups", list), joined("attributes", dict))
 
 
-def read_batches(paths: FilePath | Sequence[FilePath], layout: Layout | None = None) -> Iterator[Batch]:
+def read_batches(
+    paths: FilePath | Sequence[FilePath], layout: Layout | None = None, *, live: bool = False
+) -> Iterator[Batch]:
     """Yield at least one batch, none empty and all of one width and format.
 
     Some faults show only at the end, so commit nothing until the iterator is exhausted.
+    With `live`, a batch ends when a pipe has no further line ready.
     """
-    from veildex.files.kinds import file_batches
-
     layout = layout or Layout()
     files = list_files([paths] if isinstance(paths, str | PathLike) else paths, layout.labels)
-    labels = None
+    batches = _matching_batches(files, layout, live)
     if layout.labels:
-        labels = read_subjects(layout.labels, column=layout.subject_column, encoding=layout.encoding)
-    one_folder = len({Path(path).parent for path in files}) == 1
-    first, count = None, 0
+        batches = _with_labels(batches, layout.labels, layout)
+    return batches if layout.probes or layout.skip_export_checks else checked(batches)
+
+
+def _matching_batches(files: list[FilePath], layout: Layout, live: bool) -> Iterator[Batch]:
+    from veildex.files.formats import file_batches
+
+    # In alice/1.npy and bob/1.npy, the files' names would make one subject of two people.
+    named_files = len({Path(path).parent for path in files}) == 1
+    first, only_keys = None, dict[str, FilePath]()
     for path in files:
-        for index, batch in enumerate(file_batches(path, layout)):
+        for batch in file_batches(path, layout, named_files=named_files, live=live):
             first = first or (_describe(batch), batch.where(0))
             if _describe(batch) != first[0]:
                 raise InputFileError(
                     f"{batch.where(0)}: expected {first[0]} as in {first[1]}, received {_describe(batch)}"
                 )
-            count += len(batch)
-            if labels is None:
-                yield _labelled(batch, path, layout, alone=index == 0 and len(batch) == 1, flat=one_folder)
-            elif count <= len(labels):
-                yield replace(batch, subjects=labels[count - len(batch) : count])
-    if not count:
+            if batch.subjects and batch.subjects_source == f"column {ONLY_KEY!r}" and not layout.probes:
+                key = batch.subjects[0]
+                if only_keys.setdefault(key, path) != path:
+                    raise InputFileError(
+                        f"{batch.where(0)}: several files have just the key {key!r}, which may not be a "
+                        "subject; give --subjects-from keys or --subjects-from file"
+                    )
+            yield batch if layout.labels else _with_subjects(batch, path, layout)
+    if first is None:
         raise InputFileError("expected files with at least one row, received none")
-    if layout.labels and labels is not None and count != len(labels):
+
+
+def _with_labels(batches: Iterator[Batch], file: FilePath, layout: Layout) -> Iterator[Batch]:
+    labels, count = read_subjects(file, column=layout.subject_column, encoding=layout.encoding), 0
+    for batch in batches:
+        count += len(batch)
+        if count <= len(labels):
+            yield replace(batch, subjects=labels[count - len(batch) : count], subjects_source=name_of(file))
+    if count != len(labels):
         raise InputFileError(
-            f"{name_of(layout.labels)} has {len(labels):,} labels for {count:,} rows; --labels needs one for "
+            f"{name_of(file)} has {len(labels):,} labels for {count:,} rows; --labels needs one for "
             "each (for a matrix with an embedding in each column, give --embeddings-in columns)"
         )
 
@@ -98,13 +118,12 @@ def _describe(batch: Batch) -> str:
     return f"templates of {batch.bits} bits" if batch.bits else f"{batch.values.shape[1]} values"
 
 
-def _labelled(batch: Batch, path: FilePath, layout: Layout, *, alone: bool, flat: bool) -> Batch:
-    source, file = layout.subjects_from, Path(path).absolute()
-    # In alice/1.npy and bob/1.npy, the files' names would make one subject of two people.
-    if batch.subjects is None and alone and flat and path != PIPE and not is_named(EMBEDDING_NAME, file.stem):
-        source = source or ("file" if file.is_file() else None)
-    if source in ("file", "folder") and path != PIPE:
-        return replace(batch, subjects=[file.stem if source == "file" else file.parent.name] * len(batch))
+def _with_subjects(batch: Batch, path: FilePath, layout: Layout) -> Batch:
+    if layout.subjects_from in ("file", "folder") and path != PIPE:
+        name = Path(path).stem if layout.subjects_from == "file" else Path(path).absolute().parent.name
+        return replace(
+            batch, subjects=[name] * len(batch), subjects_source=f"the {layout.subjects_from}s' names"
+        )
     if layout.labels_required and batch.subjects is None:
         raise InputFileError(
             f"{batch.where(0)}: expected a subject, received only values; give --labels FILE, "
@@ -117,6 +136,8 @@ def _labelled(batch: Batch, path: FilePath, layout: Layout, *, alone: bool, flat
 
 def read_subjects(path: FilePath, *, column: str | None = None, encoding: str | None = None) -> list[str]:
     """Read subjects in order: one a line, a JSON list, a NumPy array, or a column of a table."""
-    from veildex.files.kinds import file_subjects
+    from veildex.files.formats import file_subjects
 
-    return file_subjects(path, column, encoding)
+    return file_subjects(
+        path, Layout(details_only=True, labels_required=True, subject_column=column, encoding=encoding)
+    )

@@ -1,29 +1,29 @@
-"""Find and open the files, tell their formats by content, and turn any failure into our own error."""
+"""Find and open the files, and turn any failure into our own error."""
 
+import importlib
 import io
 import json
 import os
 import re
+import select
 import sys
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import chain
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
 from veildex.errors import InputFileError, VeildexError
-from veildex.files.layout import PICKLE_ADVICE, FilePath
+from veildex.files.layout import FilePath
+from veildex.files.signatures import format_of
 
 PIPE = "-"
-_MAGIC = {
-    b"\x93NUMPY": "npy",
-    b"PK\x03\x04": "npz",
-    b"PAR1\x15": "parquet",
-    b"MATLAB 5.0": "mat5",
-    b"MATLAB 7.3": "mat73",
-}
+PAUSE = ""  # among the lines of live input: the next has not arrived, so pass on what there is
+_LIVE_DELAY_S = 0.02  # Lines that arrive within this time share a batch.
 _NOT_DATA = re.compile(
-    r"readme.*|thumbs\.db|desktop\.ini|_success|.*\.(md|jpe?g|png|bmp|gif|tiff?|webp)", re.I
+    r"\..*|~\$.*|readme.*|thumbs\.db|desktop\.ini|_success|(_common)?_metadata"
+    r"|.*\.(md|jpe?g|png|bmp|gif|tiff?|webp)",
+    re.I,
 )
 
 
@@ -49,10 +49,8 @@ def list_files(paths: Sequence[FilePath], labels: FilePath | None) -> list[FileP
 def _walk(folder: Path, labels: Path | None) -> Iterator[Path]:
     with _explained(str(folder)):
         for path in sorted(folder.iterdir()):
-            if path.name.startswith(".") or path.name == "__MACOSX":
-                continue
             if path.is_dir():
-                yield from _walk(path, labels)
+                yield from () if path.name.startswith((".", "__MACOSX")) else _walk(path, labels)
             elif not _NOT_DATA.fullmatch(path.name) and not (labels and path.resolve() == labels):
                 yield path
 
@@ -68,68 +66,86 @@ def _explained(file: str) -> Iterator[None]:
         raise InputFileError(f"{file} cannot be read: {reason}") from error
 
 
-class _Rewound(io.RawIOBase):
-    """A pipe with its first bytes put back."""
+def library(name: str, file: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise InputFileError(
+            f'{file}: reading this needs {name.partition(".")[0]}; run: pip install "veildex[files]"'
+        ) from None
 
-    def __init__(self, head: bytes, rest: Any) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
+
+class _Pipe(io.RawIOBase):
+    """A pipe with its first bytes put back, which can tell whether another line is on its way."""
+
+    def __init__(self, head: bytes, rest: Any, *, live: bool) -> None:
+        self._head, self._rest, self._live = io.BytesIO(head), rest, live
+        self._lines_read, self._deadline = 0, 0.0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        return self._head.readinto(buffer) or int(self._rest.readinto1(buffer))
+        data = self._head.read(len(buffer)) or self._rest.read1(len(buffer))
+        buffer[: len(data)] = data
+        if self._live:
+            self._lines_read += data.count(b"\n")
+            self._deadline = self._deadline or time.monotonic() + _LIVE_DELAY_S
+        return len(data)
+
+    def pauses_after(self, line_number: int) -> bool:
+        if not self._live or line_number < self._lines_read:
+            return False
+        try:
+            more, _, _ = select.select([self._rest], [], [], max(0, self._deadline - time.monotonic()))
+        except (OSError, ValueError):  # Windows cannot ask this of a pipe.
+            more = []
+        self._deadline = self._deadline if more else 0.0
+        return not more
 
 
 class Source:
-    """An open file. Its `kind` is one of the binary formats, or "text"."""
+    """An open file. Its `format` is one of the binary formats, "raw" or "text"."""
 
-    def __init__(self, file: str, stream: IO[bytes], *, borrowed: bool = False) -> None:
-        self.file, self._head = file, stream.read(16)
-        self.kind = next((kind for magic, kind in _MAGIC.items() if self._head.startswith(magic)), "text")
-        if stream.seekable() and not borrowed:  # Standard input is never closed, so it is always wrapped.
+    def __init__(self, file: str, stream: Any, *, raw: bool, live: bool) -> None:
+        self.file, self._pipe = file, None
+        self._head = stream.read1(512)
+        self._head += stream.read(max(0, 8 - len(self._head)))  # A slow pipe may give less than a signature.
+        self.format = "raw" if raw else format_of(file, self._head)
+        if stream.seekable() and file != name_of(PIPE):  # Standard input is wrapped, so that it stays open.
             stream.seek(-len(self._head), os.SEEK_CUR)
-        elif self.kind in ("text", "npy"):
-            stream = io.BufferedReader(_Rewound(self._head, stream))
+        elif self.format in ("text", "raw", "npy"):
+            self._pipe = _Pipe(self._head, stream, live=live)
+            stream = io.BufferedReader(self._pipe)
         else:  # These formats need to seek, and embeddings must not be left in a temporary file.
             stream = io.BytesIO(self._head + stream.read())
-        self.stream = stream
+        self.stream: IO[bytes] = stream
 
-    def lines(self, encoding: str | None) -> tuple[str, Iterator[str]]:
-        """The first line that holds anything, and all the lines."""
-        if re.match(rb"\x80[\x02-\x05]", self._head) or self.file.endswith((".pkl", ".pickle")):
-            raise InputFileError(f"{self.file} {PICKLE_ADVICE}")
-        marked = json.detect_encoding(self._head)
-        lines, top = self._decoded(encoding if encoding and marked == "utf-8" else marked), []
-        for line in lines:
-            top.append(line)
-            if line.strip():
-                break
-        return "".join(top).strip(), chain(top, lines)
-
-    def _decoded(self, encoding: str) -> Iterator[str]:
+    def lines(self, encoding: str | None) -> Iterator[str]:
+        marked = json.detect_encoding(self._head)  # Knows every byte-order mark.
+        encoding = encoding if encoding and marked == "utf-8" else marked
         # Bad bytes are let through the decoder, which reads ahead, so that their row can be named.
-        text = io.TextIOWrapper(self.stream, encoding, errors="surrogateescape")
-        self._text = text  # Collecting it would close the stream.
-        for row, line in enumerate(text, 1):
-            if "\0" in line:
-                raise InputFileError(
-                    f"{self.file}, row {row}: expected text, NumPy, Parquet or MATLAB data, received other "
-                    "binary data; decompress or convert it, or give --templates raw for bare templates"
-                )
-            if not line.isascii() and re.search("[\udc80-\udcff]", line):
-                raise InputFileError(
-                    f"{self.file}, row {row}: this is not {encoding} text; "
-                    "save it as UTF-8, or name its encoding, as in --encoding cp1252"
-                )
-            yield line
+        with io.TextIOWrapper(self.stream, encoding, errors="surrogateescape") as text:
+            for row, line in enumerate(text, 1):
+                if "\0" in line:
+                    raise InputFileError(
+                        f"{self.file}, row {row}: expected text, received a NUL byte; if the file is binary, "
+                        "convert it to CSV or NumPy, or give --templates raw for bare templates"
+                    )
+                if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                    raise InputFileError(
+                        f"{self.file}, row {row}: this is not {encoding} text; "
+                        "save it as UTF-8, or name its encoding, as in --encoding cp1252"
+                    )
+                yield line
+                if self._pipe and self._pipe.pauses_after(row):
+                    yield PAUSE
 
 
 @contextmanager
-def opened(path: FilePath) -> Iterator[Source]:
-    with _explained(name_of(path)):
-        if path == PIPE:
-            yield Source(name_of(path), sys.stdin.buffer, borrowed=True)
-        else:
-            with open(path, "rb") as stream:
-                yield Source(name_of(path), stream)
+def opened(path: FilePath, *, raw: bool = False, live: bool = False) -> Iterator[Source]:
+    with (
+        _explained(name_of(path)),
+        nullcontext(sys.stdin.buffer) if path == PIPE else open(path, "rb") as stream,
+    ):
+        yield Source(name_of(path), stream, raw=raw, live=live)

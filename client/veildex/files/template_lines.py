@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veildex.errors import FormatMismatchError, InputFileError, TemplateSizeError
+from veildex.files.cells import to_subject
 from veildex.files.documents import parse
 from veildex.files.layout import Batch
 from veildex.files.table import Table, batch_rows, chunks
-from veildex.files.values import convert, subject_of
 from veildex.templates import TemplateFormat, Templates
 
 FIRST_LINE = re.compile(r'\s*\{\s*"format"\s*:\s*\{')
@@ -59,6 +59,7 @@ def write_templates(stream: TextIO, format: TemplateFormat, batches: Iterable[Ba
     writer = TemplateWriter(stream, format)
     for batch in batches:
         writer.write(batch)
+        stream.flush()  # The next batch of live input may be long in coming.
     return writer.finish()
 
 
@@ -105,7 +106,7 @@ def _batch(file: str, chunk: list[tuple[int, Any]], format: TemplateFormat) -> B
                 raise ValueError(f"expected {width} bytes in hexadecimal")
             return data
 
-        return np.frombuffer(b"".join(convert(table, names.index(name), read)), np.uint8).reshape(-1, width)
+        return np.frombuffer(b"".join(table.convert(names.index(name), read)), np.uint8).reshape(-1, width)
 
     def typed(name: str, kind: type, expected: str) -> list[Any] | None:
         def read(cell: Any) -> Any:
@@ -115,13 +116,13 @@ def _batch(file: str, chunk: list[tuple[int, Any]], format: TemplateFormat) -> B
                 raise ValueError(f"expected {expected}")
             return cell
 
-        return convert(table, names.index(name), read) if present(name) else None
+        return table.convert(names.index(name), read) if present(name) else None
 
     try:
         templates = Templates(unhex("template", format.row_bytes), format)
     except TemplateSizeError:
         raise InputFileError(f"{file}, from row {rows[0]}: bits are set past bit {format.bits}") from None
-    subjects = convert(table, 2, lambda cell: "" if cell is None else subject_of(cell))
+    subjects = table.convert(2, lambda cell: "" if cell is None else to_subject(cell))
     return Batch(
         templates.bits,
         subjects if present("subject") else None,

@@ -13,6 +13,8 @@ def as_rows(embeddings: ArrayLike, dimension: int) -> NDArray[Any]:
     """One embedding or many, as a 2-D array of real numbers. An array is not copied."""
     try:
         rows = np.asarray(embeddings)
+        if rows.dtype == object and rows.ndim == 1:  # such as a pandas Series of arrays
+            rows = np.asarray(rows.tolist())
     except ValueError:  # rows of unequal length
         shapes = (np.asarray(each, object).shape for each in np.asarray(embeddings, object))
         row = next((row for row, shape in enumerate(shapes) if shape != (dimension,)), 0)

@@ -42,14 +42,14 @@ def protect(
     """Turn embeddings into protected templates, as JSON Lines.
 
     `enrol` and `identify` read the result with no key. Without --gallery it needs no server, and the
-    options alone decide the format.
+    options alone decide the format. From a pipe, each template is printed as its line arrives.
 
     \b
     Examples:
       veildex protect faces.csv --key staff.key --out faces.jsonl
       veildex protect - --key staff.key --gallery staff --server 127.0.0.1:7443 < probe.json
     """
-    first, batches = started(files, layout)
+    first, batches = started(files, layout, live=True)
     if first.format:
         raise InputFileError(f"{first.where(0)}: expected embeddings, received protected templates")
     if gallery:

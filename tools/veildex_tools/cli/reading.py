@@ -1,17 +1,21 @@
 """The arguments and options that say which files to read, and how they are laid out."""
 
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import click
+import numpy as np
 
 from veildex.errors import EmbeddingError
 from veildex.files import read_batches
 from veildex.files.layout import CHOICES, Batch, Layout
+from veildex.names import normal
 from veildex_tools.cli.options import Decorator, bundle
-from veildex_tools.cli.output import progress
+from veildex_tools.cli.output import counted, progress, say
 
 
 def files_argument(*, required: bool = True) -> Decorator:
@@ -37,8 +41,12 @@ _EMBEDDINGS = (
     subject_column_option,
     _choice("subjects_from", "Name subjects after their file, their folder or the file's keys."),
     _columns("--embedding-columns", "embedding_columns", "The values' column, or a range such as e1:e512."),
-    _choice("embeddings_in", "Which way a NumPy or MATLAB matrix lies."),
+    _choice("embeddings_in", "Which way a matrix lies."),
     encoding_option,
+    click.option("--sheet", metavar="NAME", help="The sheet, of a workbook that has several tables."),
+)
+_skip_checks_option = click.option(
+    "--skip-export-checks", is_flag=True, help="Accept ids that look rounded, or one embedding for most."
 )
 _TEMPLATES = (
     _choice("templates", "The files hold templates made elsewhere, in this form."),
@@ -56,17 +64,32 @@ def with_layout(*, labelled: bool = False, templates: bool = False, details: boo
     """Give a command a `layout` for `read_batches`, or for `read_embeddings` as `**vars(layout)`.
 
     `labelled` demands a subject for each row. `templates` adds the options for templates made elsewhere,
-    and `details` those for groups and attributes.
+    and `details` those for groups and attributes. With neither `labelled` nor `details`, rows are probes.
     """
-    options = (*_EMBEDDINGS, *(_TEMPLATES if templates else ()), *(_DETAILS if details else ()))
-    return bundle("layout", lambda **values: Layout(labels_required=labelled, **values), *options)
+    probes = not (labelled or details)
+    options = [*_EMBEDDINGS, *(_TEMPLATES if templates else ()), *(_DETAILS if details else ())]
+    options += [] if probes else [_skip_checks_option]
+    return bundle("layout", partial(Layout, labels_required=labelled, probes=probes), *options)
 
 
-def started(files: Sequence[str], layout: Layout) -> tuple[Batch, Iterator[Batch]]:
+def started(files: Sequence[str], layout: Layout, *, live: bool = False) -> tuple[Batch, Iterator[Batch]]:
     """The first batch, which shows what the files hold, and all the batches."""
-    batches = read_batches(files, layout)
+    batches = read_batches(files, layout, live=live)
     first = next(batches)
     return first, chain([first], batches)
+
+
+def summarised(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """At the end, say where the subjects came from and how many there were, so that a wrong column shows."""
+    # Hashes take 8 bytes a subject, where a set of millions of ids would take gigabytes.
+    rows, hashes, sources = 0, array("q"), dict[str, None]()
+    for batch in batches:
+        rows += len(batch)
+        hashes.extend(hash(normal(subject)) for subject in set(batch.subjects or ()))
+        sources[batch.subjects_source or "the file of templates"] = None
+        yield batch
+    subjects = 1 + np.count_nonzero(np.diff(np.sort(hashes)))
+    say(f"Read {counted(rows, 'row')} of {counted(int(subjects), 'subject')}, from {' and '.join(sources)}.")
 
 
 def tracked(title: str, batches: Iterable[Batch]) -> Iterator[Batch]:

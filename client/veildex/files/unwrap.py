@@ -1,0 +1,179 @@
+"""Unwrap a JSON value, at any depth, into flat records: one for each embedding."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from veildex.errors import InputFileError
+from veildex.files.cells import Kind, kind_of
+from veildex.files.headings import ONLY_KEY, OUTER, counts_up, means, names_values, numbered_runs
+from veildex.files.layout import Layout
+from veildex.files.parallel import parallel_columns
+
+Record = dict[Any, Any]  # A key is a name or, for a cell that has none, a position.
+_NO_VALUE = ("n/a", "N/A", "NA", "null", "None")
+
+
+class Unwrapper:
+    """Brings out every field that might be the subject, keys too, and leaves the choice to `columns`."""
+
+    def __init__(self, file: str, layout: Layout) -> None:
+        self.file, self.layout = file, layout
+
+    def records(self, value: Any, by_key: bool = False) -> Iterator[Record]:
+        value = _typed_array_as_list(value)
+        if isinstance(value, dict):
+            yield from self._of_object(value, by_key)
+        elif self._is_list_of_records(value):
+            for item in value:
+                yield from self.records(item, by_key)
+        elif isinstance(value, list) and value and not self._is_vector(value):
+            yield _flat(dict(enumerate(value)))  # A row, such as ["Ann", [0.1, 0.2]].
+        else:
+            yield {0: value}
+
+    def _of_object(self, members: Record, by_key: bool) -> Iterator[Record]:
+        nested = {key: value for key, value in members.items() if isinstance(value, list | dict)}
+        wraps_object = [_is_field(key) and isinstance(value, dict) for key, value in nested.items()] == [True]
+        if by_key and not wraps_object:
+            return self._by_key(members, "key")
+        if frame := self._pandas_records(members):
+            return map(_flat, frame)
+        named = [key for key in members if names_values(key, self.layout.embedding_columns)]
+        named = [key for key in named if self._holds_vectors(key, members[key])]
+        holders = named or self._unnamed_holders(members)
+        has_fields = any(key not in holders and value not in (None, [], {}) for key, value in members.items())
+        is_wrapper = len(holders) == 1 and _is_field(holders[0])
+        if holders and not (named or has_fields or is_wrapper):
+            return self._by_key(members, "key" if len(members) > 1 else ONLY_KEY)
+        if all(self._is_vector(members[key]) for key in holders):
+            return iter([_flat(members)])
+        if len(holders) == 1:
+            return self._under(holders[0], members, by_key)
+        if named:
+            raise InputFileError(f"{self.file}: the values could be any of {named}; give --embedding-columns")
+        fields = {f"{OUTER}{key}": value for key, value in members.items() if key not in nested}
+        return (_merged(fields, record) for record in self._by_key(nested, "key"))
+
+    def _by_key(self, members: Record, column: str) -> Iterator[Record]:
+        for key, value in members.items():
+            for record in self.records(value):
+                yield _merged({column: key}, {"embedding": record[0]} if record.keys() == {0} else record)
+
+    def _under(self, holder: str, members: Record, by_key: bool) -> Iterator[Record]:
+        """The records under `holder`, each with the other fields, and its own item of any parallel list."""
+        fields = _flat({key: value for key, value in members.items() if key != holder})
+        items, columns = [members[holder]], {}
+        if self._is_list_of_records(members[holder]):
+            items, lists = (
+                members[holder],
+                {key: each for key, each in fields.items() if isinstance(each, list)},
+            )
+            if any(means("subject", key) for key in fields.keys() - lists.keys()):  # One person's groups.
+                lists = {key: each for key, each in lists.items() if key not in self.layout.group_columns}
+            columns = parallel_columns(self.file, lists | {holder: items}, holder, self.layout)
+        for row, item in enumerate(items):
+            own = _flat(fields | {key: column[row] for key, column in columns.items() if key != holder})
+            for record in self.records(item, by_key):
+                if record.keys() == {0}:
+                    yield own | {holder: record[0]}
+                else:
+                    yield _merged({f"{OUTER}{key}": value for key, value in own.items()}, record)
+
+    def _unnamed_holders(self, members: Record) -> list[str]:
+        """The members that lead to embeddings or, failing those, to records."""
+        if holders := [key for key, value in members.items() if self._holds_vectors(key, value)]:
+            return holders
+        if all(isinstance(value, dict) for value in members.values()):
+            return list(members)
+        lists = [key for key, value in members.items() if self._is_list_of_records(value)]
+        return [key for key in lists if _is_field(key) or len(members) == 1][:1]
+
+    def _holds_vectors(self, key: str, value: Any) -> bool:
+        if self._is_vector(value):
+            return not means("subject", key) and not means("geometry", key)
+        if not isinstance(value, list | dict) or means("geometry", key):
+            return False
+        if isinstance(value, list) and any(isinstance(item, float) for item in value[:2]):
+            return not means("subject", key)  # A row such as ["Ann", 0.1, 0.2].
+        members = value.items() if isinstance(value, dict) else (("", item) for item in value)
+        return any(self._holds_vectors(*member) for member in members)
+
+    def _is_vector(self, value: Any) -> bool:
+        value = _typed_array_as_list(value)
+        if not isinstance(value, list):
+            return isinstance(value, str) and kind_of(value, self.layout.templates) is Kind.VECTOR
+        ends = {
+            kind_of(None if end in _NO_VALUE else end, self.layout.templates)
+            for end in value[:1] + value[-1:]
+        }
+        return bool(ends) and ends <= {Kind.WHOLE, Kind.FRACTION, Kind.EMPTY}
+
+    def _is_list_of_records(self, value: Any) -> bool:
+        """A lone embedding counts as a record, and so does a lone subject where there are no embeddings."""
+        if not isinstance(value, list) or not value:
+            return False
+        ends = [value[0]] if value[-1] is None else [value[0], value[-1]]
+        is_list_of_names = self.layout.details_only and not any(isinstance(end, list | dict) for end in ends)
+        return is_list_of_names or all(isinstance(end, list | dict) or self._is_vector(end) for end in ends)
+
+    def _pandas_records(self, members: Record) -> Iterator[Record] | None:
+        """The rows of a frame as `to_json` writes it: split, or as an object by index for each column."""
+        if members.keys() - {"index"} == {"columns", "data"}:
+            names = list(map(str, members["columns"]))
+            rows = zip(members.get("index", range(len(members["data"]))), members["data"], strict=True)
+            return ({"index": key} | dict(zip(names, row, strict=True)) for key, row in rows)
+        first: Any = next(iter(members.values()), None)
+        is_grid = all(isinstance(each, dict) and each.keys() == first.keys() for each in members.values())
+        if len(members) > 1 and is_grid and first and self._is_by_column(members, first):
+            return ({"index": key} | {name: column[key] for name, column in members.items()} for key in first)
+        return None
+
+    def _is_by_column(self, members: Record, first: Record) -> bool:
+        if any(names_values(key, self.layout.embedding_columns) or means("subject", key) for key in members):
+            return True
+        kinds = [kind_of(cell) for cell in first.values()]
+        if Kind.VECTOR in kinds or kinds.count(Kind.FRACTION) <= len(kinds) / 2:
+            return False
+        if self.layout.embeddings_in:
+            return self.layout.embeddings_in == "columns"
+        if _name_values(members) == _name_values(first):
+            raise InputFileError(
+                f"{self.file}: either level of keys could be the subjects; give --subjects-from keys if the "
+                "outer ones are, or --embeddings-in columns if the inner ones are, as pandas writes them"
+            )
+        return _name_values(members)
+
+
+def _is_field(key: str) -> bool:
+    """Whether this key is surely no person's name."""
+    return means("wrapper", key) or means("embedding", key) or means("subject", key)
+
+
+def _name_values(keys: Iterable[str]) -> bool:
+    """Whether these run as e1, e2, e3 do. Padded numbers, as in p001, are more likely people's."""
+    runs = numbered_runs({index: key for index, key in enumerate(keys) if not re.search(r"(?<!\d)0\d", key)})
+    return any(counts_up([str(number) for number, _ in run]) for run in runs)
+
+
+def _typed_array_as_list(value: Any) -> Any:
+    """JavaScript writes a Float32Array as {"0": 0.1, "1": 0.2}."""
+    if isinstance(value, dict) and isinstance(value.get("0"), int | float) and counts_up(list(value)):
+        return list(value.values())
+    return value
+
+
+def _flat(members: Record) -> Record:
+    """With {"payload": {"name": ...}} as {"payload.name": ...}."""
+    record: Record = {}
+    for key, value in members.items():
+        if isinstance(value, dict) and isinstance(value := _typed_array_as_list(value), dict):
+            record |= {f"{key}.{name}": cell for name, cell in _flat(value).items()}
+        else:
+            record[key] = value
+    return record
+
+
+def _merged(outer: Record, inner: Record) -> Record:
+    """Neither hides a field of the other."""
+    return outer | {f"inner.{key}" if key in outer else key: value for key, value in inner.items()}
