@@ -101,6 +101,9 @@ READ = {
     "colon and commas": (lines("{}:{}\n", ","), FOUR),
     "colon and spaces": (lines("{}: {}\n", " "), FOUR),
     "space and commas": (lines("{} {}\n", ","), FOUR),
+    "a tensor in a cell": (lines("{},\"tensor([{}], device='cuda:0')\"\n", ", "), FOUR),
+    "a time with colons": (lines("{}-10:00:00.5,{}\n", ","), [f"{name}-10:00:00.5" for name in FOUR]),
+    "a surname that is also a heading": (dict(zip(["Key", *FOUR[1:]], V, strict=True)), ["Key", *FOUR[1:]]),
     "short header": (delimited([["Name", "Encoding"], *ROWS]), FOUR),
     "title, no header": (delimited([["Faces", *[""] * 8], [""] * 9, *ROWS]), FOUR),
     "arrays in a cell": (
@@ -283,6 +286,10 @@ def test_a_first_line_that_may_be_a_surname():
         read_subjects(file)
     assert read_subjects(file, column="1") == ["Key", "Smith", "Jones"]
     assert read_subjects(file, column="Key") == ["Smith", "Jones"]
+
+
+def test_an_empty_list_of_subjects():
+    assert read_subjects(write("[]")) == []
 
 
 ROSTER = pd.DataFrame({"name": ["007", "bob"], "site": ["n", "s"], "desk": [12, 14]})

@@ -69,7 +69,7 @@ def lists_in(text: str) -> list[list[str]]:
     if BRACKETED.match(text):
         text = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", text)
         opening, closing = "[]" if "[" in text else "{}" if "{" in text else "()"
-        if text.count(opening) == text.count(closing) and ":" not in text:  # Not cut short, and no dict.
+        if text.count(opening) == text.count(closing) and "':" not in text and '":' not in text:  # no dict
             parts = (part.partition(closing) for part in text.split(opening))
             lists = [inside for inside, closed, _ in parts if closed]
     return [_split(each) for each in lists]

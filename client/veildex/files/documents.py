@@ -80,6 +80,8 @@ def _numbered_records(file: str, lines: Iterator[str], layout: Layout) -> Iterat
                 yield None
             continue
         row, document = item
+        if row is None and document == []:
+            return
         for count, record in enumerate(unwrapper.records(document, layout.subjects_from == "keys"), 1):
             unseen = {name for name in unseen if not any(is_called(str(key), name) for key in record)}
             yield row or count, record

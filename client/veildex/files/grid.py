@@ -68,7 +68,8 @@ def is_heading(cell: str, layout: Layout) -> bool:
     options = [layout.subject_column, *layout.group_columns, *layout.attribute_columns]
     if any(name and number_in(str(name)) is None and is_called(cell, name) for name in options):
         return True
-    return cell.lower() != "key" and (means("subject", cell) or means("embedding", cell))
+    names_values = means("embedding", cell) and not layout.details_only
+    return names_values or (means("subject", cell) and cell.lower() != "key")
 
 
 def grid_tables(file: str, rows: Iterator[Row | None], layout: Layout) -> Iterator[Table]:

@@ -25,7 +25,7 @@ _PATTERNS = {
 }
 # Words for what is never a person's id. A word that is missing here costs a question, not a wrong subject.
 _DETAIL = re.compile(
-    rf"({_FILE}|age|area|b?box|camera|city|comment|confidence|count|country|created|date|department|dept"
+    rf"({_FILE}|age|area|b?box|camera|city|comment|confidence|count|country|created|date|day|department|dept"
     r"|description|detector|device|dim|dimension|frame|gender|group|height|kps|landmark|location|mean|model"
     r"|note|pose|quality|remark|role|score|sex|shape|site|size|split|status|std|team|threshold|time"
     r"|timestamp|type|updated|version|width|[xywh])s?"

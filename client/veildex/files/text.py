@@ -138,7 +138,7 @@ def _fit(rows: list[list[str]], separator: str, layout: Layout) -> tuple[bool, i
                 count += size
             elif separator not in _WEAK_SEPARATORS:  # A list with no brackets may be a row left unsplit.
                 count += size if len(cells) > 1 else 0
-            elif len(cells) == 2 or len(cells) > len(values) == 1:
+            elif len(cells) == 2 or (separator == " " and len(cells) > len(values) == 1):
                 # "Ann:0.5,0.1" is a name and a list, but the 7 of "Agent 7,0.1" belongs to the name.
                 count += size if "." in lists_in(cell)[0][0] else size - 2
     return any(map(has_numbered_headings, rows)), count

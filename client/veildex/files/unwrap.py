@@ -90,12 +90,14 @@ class Unwrapper:
         return [key for key in lists if _is_field(key) or len(members) == 1][:1]
 
     def _holds_vectors(self, key: str, value: Any) -> bool:
-        if self._is_vector(value):
-            return not means("subject", key) and not means("geometry", key)
-        if not isinstance(value, list | dict) or means("geometry", key):
+        if means("geometry", key):
             return False
-        if isinstance(value, list) and any(isinstance(item, float) for item in value[:2]):
-            return not means("subject", key)  # A row such as ["Ann", 0.1, 0.2].
+        if isinstance(value, list) and Kind.FRACTION in map(kind_of, value[:2]):  # also ["Ann", 0.1, 0.2]
+            return True
+        if self._is_vector(value):
+            return not means("subject", key)  # Whole numbers may be labels.
+        if not isinstance(value, list | dict):
+            return False
         members = value.items() if isinstance(value, dict) else (("", item) for item in value)
         return any(self._holds_vectors(*member) for member in members)
 
