@@ -118,10 +118,6 @@ READ = {
     ),
     "Parquet lists of lists": (parquet(name=["ann", "bob"], embeddings=[V[:2], V[2:]]), TWO),
     "Parquet structs": (parquet(face=[{"name": n, "vector": v} for n, v in PAIRS]), FOUR),
-    "fields outside Latin-1": (
-        saved(np.lib.format.write_array, np.array(PAIRS, [("имя", "U3"), ("лицо", float, 8)]), (3, 0)),
-        FOUR,
-    ),
 }
 
 
@@ -317,6 +313,11 @@ def test_npy_with_a_field_for_each_of_512_values():
     fields = [("name", "U3"), *((f"feature_{number}", float) for number in range(512))]
     records = np.array([("ann", *values[0]), ("bob", *values[1])], fields)
     assert read(saved(np.save, records)) == (["ann", "bob"], values.tolist())
+
+
+def test_npy_with_field_names_outside_latin_1():
+    records = np.array(PAIRS, [("имя", "U3"), ("лицо", float, 8)])
+    assert read(saved(np.lib.format.write_array, records, (3, 0)), subject_column="имя") == (FOUR, V)
 
 
 def run_python(script):

@@ -166,7 +166,7 @@ def _main_array(file: str, arrays: dict[str, Stored], layout: Layout) -> str:
         }
         matrices = [name for name in numeric if len(numeric[name].shape) > 1 and not means("geometry", name)]
         # A vector as wide as the matrix may be one more person's, which must not be dropped.
-        row_types = [(numeric[name].shape[1:], numeric[name].dtype) for name in matrices]
+        row_types = {(numeric[name].shape[1:], numeric[name].dtype) for name in matrices}
         alike = [name for name, each in numeric.items() if (each.shape, each.dtype) in row_types]
         choices = matrices + [name for name in alike if not is_detail(name)] or list(numeric) or list(arrays)
     if len(choices) != 1:

@@ -29,6 +29,8 @@ class Kind(IntEnum):
 
 
 def kind_of(cell: Any, templates: str | None = None) -> Kind:
+    if type(cell) is float and 0 < cell % 1 < 1:  # By far the commonest.
+        return Kind.FRACTION
     if is_empty(cell):
         return Kind.EMPTY
     if isinstance(cell, bytes):
@@ -69,9 +71,10 @@ def lists_in(text: str) -> list[list[str]]:
     if BRACKETED.match(text):
         text = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", text)
         opening, closing = "[]" if "[" in text else "{}" if "{" in text else "()"
-        if text.count(opening) == text.count(closing) and "':" not in text and '":' not in text:  # no dict
+        is_dict = ":" in text and re.search("['\"]:", text)
+        if text.rfind(closing) > text.rfind(opening) and not is_dict:  # Else the last list is cut short.
             parts = (part.partition(closing) for part in text.split(opening))
-            lists = [inside for inside, closed, _ in parts if closed]
+            lists = [inside for inside, closed, _ in parts if closed] or lists
     return [_split(each) for each in lists]
 
 

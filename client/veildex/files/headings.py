@@ -23,6 +23,7 @@ _PATTERNS = {
     "wrapper": r"data|database|db|employees|faces?|gallery|items|output|people|persons|points|records"
     r"|results?|rows|staff|students|subjects|users|values",
 }
+_MEANINGS = {meaning: re.compile(pattern) for meaning, pattern in _PATTERNS.items()}
 # Words for what is never a person's id. A word that is missing here costs a question, not a wrong subject.
 _DETAIL = re.compile(
     rf"({_FILE}|age|area|b?box|camera|city|comment|confidence|count|country|created|date|day|department|dept"
@@ -30,17 +31,22 @@ _DETAIL = re.compile(
     r"|note|pose|quality|remark|role|score|sex|shape|site|size|split|status|std|team|threshold|time"
     r"|timestamp|type|updated|version|width|[xywh])s?"
 )
+_BETWEEN_PARTS = re.compile(r"[./](?=[^\W\d])")
 _NUMBERED = re.compile(r"(.*?)(\d+)\W?")
 
 
 def last_part(heading: str) -> str:
     """`name` for the nested field `payload.name`, or the HDF5 array `faces/name`."""
-    return re.split(r"[./](?=[^\W\d])", heading)[-1]
+    return _BETWEEN_PARTS.split(heading)[-1]
+
+
+def means(meaning: str, heading: str) -> bool:
+    return _MEANINGS[meaning].fullmatch(_letters_and_digits(heading)) is not None
 
 
 @lru_cache(1 << 16)
-def means(meaning: str, heading: str) -> bool:
-    return bool(re.fullmatch(_PATTERNS[meaning], re.sub(r"[\W_]", "", last_part(heading)).lower()))
+def _letters_and_digits(heading: str) -> str:
+    return (heading if heading.isalnum() else re.sub(r"[\W_]", "", last_part(heading))).lower()
 
 
 @lru_cache(1 << 16)

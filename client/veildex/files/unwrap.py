@@ -42,7 +42,7 @@ class Unwrapper:
         named = [key for key in members if names_values(key, self.layout.embedding_columns)]
         named = [key for key in named if self._holds_vectors(key, members[key])]
         holders = named or self._unnamed_holders(members)
-        has_fields = any(key not in holders and value not in (None, [], {}) for key, value in members.items())
+        has_fields = any(members[key] not in (None, [], {}) for key in members.keys() - holders)
         is_wrapper = len(holders) == 1 and _is_field(holders[0])
         if holders and not (named or has_fields or is_wrapper):
             return self._by_key(members, "key" if len(members) > 1 else ONLY_KEY)
