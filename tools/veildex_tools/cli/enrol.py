@@ -24,7 +24,7 @@ from veildex_tools.cli.exits import THRESHOLD_ADVICE, Exit
 from veildex_tools.cli.keys import Keys, joined, with_keys_and_secret
 from veildex_tools.cli.options import gallery_argument, pairs
 from veildex_tools.cli.output import Printer, counted, say, with_printer
-from veildex_tools.cli.reading import files_argument, started, tracked, with_layout
+from veildex_tools.cli.reading import files_argument, started, summarised, tracked, with_layout
 from veildex_tools.cli.settings import (
     Settings,
     Threshold,
@@ -111,7 +111,8 @@ def enrol(
                     "leave it out, or change it with `veildex configure`"
                 )
             gallery.configure(threshold=distance)
-        batches = (_with_details(batch, groups, attributes) for batch in tracked("Enrolling", batches))
+        batches = summarised(tracked("Enrolling", batches))
+        batches = (_with_details(batch, groups, attributes) for batch in batches)
         if if_new:
             return _enrol_if_new(gallery, batches, keys, request_id, printer)
         sample = _Sample()
