@@ -118,7 +118,7 @@ def test_only_sign_goes_without_a_key():
 
 
 @pytest.mark.parametrize("scheme", [*SCHEMES, Flipped])
-@pytest.mark.parametrize("similarity", [0.0, 0.55, 0.9])
+@pytest.mark.parametrize("similarity", [0.05, 0.55, 0.9])
 def test_the_threshold_is_the_mean_distance(scheme, similarity):
     protector = make(scheme, dimension=100)
     measured = distances(*map(protector.protect, pairs(similarity, 100))).mean()

@@ -21,6 +21,7 @@ _K_DEFAULT = 10
 _BATCH_PROBES_MIN, _BATCH_PROBES_MAX = 32, 512
 _BATCH_HITS_MAX = 1 << 16
 _BATCH_BITS_MAX = 1 << 38  # of templates times probes: about 0.1 s of work between looks at the deadline
+_APPROXIMATE_SPEEDUP = 16
 _QUERIES_MAX = 64  # remembered for each snapshot
 
 Thresholds = Sequence[int | None]  # for each of a gallery's collections
@@ -133,7 +134,8 @@ def search(
 
 def batch_size(gallery: Gallery, question: Question) -> int:
     """How many probes to search at once, so that time and memory are bounded."""
-    by_time = max(_BATCH_BITS_MAX // (gallery.template_bits + 1), _BATCH_PROBES_MIN)
+    bits_max = _BATCH_BITS_MAX * (_APPROXIMATE_SPEEDUP if question.recall < 1 else 1)
+    by_time = max(bits_max // (gallery.template_bits + 1), _BATCH_PROBES_MIN)
     return min(_BATCH_PROBES_MAX, _BATCH_HITS_MAX // question.keep, by_time)
 
 

@@ -20,6 +20,7 @@ from veildex_server.kernels.rows import distances
 
 _PLANE_NS = 0.003  # for each row, streamed from memory
 _CACHED_PLANE_NS = 0.0016  # for each row, when a batch shares the planes
+_TILED_PLANE_NS = 0.0008
 _ROW_NS, _LINE_NS, _SYMBOL_WORD_NS = 4.0, 5.5, 0.4  # to fetch and compare one survivor
 _LEAF_NS = 70.0
 _LEAF_CROWDING = 1.5  # Faces are not uniform, so the likely leaves are fuller than the average.
@@ -53,6 +54,7 @@ class Need(NamedTuple):
     radius: int  # the largest distance of interest
     recall: float  # 1 for an exact answer
     batched: bool
+    tiled: bool = False  # see `kernels.tiles`
 
     @property
     def row_ns(self) -> float:
@@ -64,6 +66,8 @@ class Need(NamedTuple):
     def planes_ns(self, planes: int) -> float:
         """For each row. A pass costs the processor the same however few planes it has."""
         passes = -(-planes // PASS_PLANES)
+        if self.tiled:
+            return passes * PASS_PLANES * _TILED_PLANE_NS
         return max(passes * PASS_PLANES * _CACHED_PLANE_NS, 0 if self.batched else planes * _PLANE_NS)
 
 

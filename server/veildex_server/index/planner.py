@@ -8,6 +8,7 @@ bins    the exact filter on the bins of the probe's frequent patterns
 A plan says what to try. The kernels report what ran.
 """
 
+from enum import IntEnum, auto
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from veildex.templates import TemplateFormat
 from veildex_server.index import filters
 from veildex_server.index.recall import ErrorModel, bands_of, promised
 from veildex_server.index.views import Audience, SegmentView, view_of
-from veildex_server.kernels import planes, records
+from veildex_server.kernels import planes, records, tiles
 from veildex_server.kernels.machine import VECTOR_LANES
 from veildex_server.kernels.records import PLAN, RANGE, SEGMENT, PlanRecord, address_of
 from veildex_server.storage.segment import Segment
@@ -28,6 +29,8 @@ from veildex_server.storage.state import Collection
 STRATEGIES = records.STRATEGIES
 _SHARED_RANGE_BYTES = 1 << 19  # of planes, which a batch keeps in a core's own cache
 _PLANS_MAX = 64
+_BATCH_PROBES_MIN = 8
+_TILED_PLANES_A_PROBE = 16  # Copying so many planes costs less than a probe's own reading of a few dozen.
 
 
 class Question(NamedTuple):
@@ -44,6 +47,20 @@ class Plan(NamedTuple):
     uses_hints: bool
     probe_ns: float  # a guess, to decide on threads
     referents: object  # all that the addresses in `record` lead to
+
+
+class _Crowd(IntEnum):
+    """How many probes are searched at once."""
+
+    FEW = auto()
+    BATCH = auto()  # enough to share an exact filter's planes
+    TILES = auto()  # enough to share a sieve's
+
+    @classmethod
+    def of(cls, probes: int, bits: int) -> "_Crowd":
+        if probes < _BATCH_PROBES_MIN:
+            return cls.FEW
+        return cls.TILES if probes * _TILED_PLANES_A_PROBE >= bits else cls.BATCH
 
 
 class _Visible(NamedTuple):
@@ -137,11 +154,12 @@ def _tasks(
 
 
 def _make(
-    collection: Collection, question: Question, threshold: int | None, hinted: bool, batched: bool
+    collection: Collection, question: Question, threshold: int | None, hinted: bool, crowd: _Crowd
 ) -> Plan:
     format, forced = collection.format, question.strategy
     visible = _visible_segments(collection, question.audience)
     recall = 1.0 if forced in ("exact", "bins") else promised(question.recall)
+    batched = crowd >= _Crowd.BATCH
     need = filters.Need(
         model=ErrorModel.of(format, hinted and recall < 1),
         symbol_bits=format.symbol_bits,
@@ -149,8 +167,10 @@ def _make(
         radius=format.symbols if threshold is None else threshold,
         recall=recall,
         batched=batched,
+        tiled=crowd == _Crowd.TILES and threshold is not None and format.symbol_bits == 1,
     )
     chosen = filters.choose(need, _likely_radius(need, threshold), forced == "sieve")
+    at_threshold = chosen.table[need.radius]
     tasks = _tasks(visible, forced, need, chosen, threshold)
     segments = np.array([each.view.record for each in visible], SEGMENT)
     bands = bands_of(need.model) if need.model.hinted else None
@@ -167,6 +187,7 @@ def _make(
         segment_count=len(segments),
         ranges=address_of(tasks.ranges),
         range_count=len(tasks.ranges),
+        tiled=need.tiled and at_threshold["width"] > 0 and at_threshold["allowed"] <= tiles.ALLOWED_MAX,
         visible_rows=sum(each.view.visible_rows for each in visible),
         band_ends=address_of(bands.ends) if bands else 0,
         band_count=len(bands.ends) if bands else 0,
@@ -183,13 +204,14 @@ def _make(
 
 
 def plan_for(
-    collection: Collection, question: Question, threshold: int | None, hinted: bool, batched: bool
+    collection: Collection, question: Question, threshold: int | None, hinted: bool, probes: int
 ) -> Plan:
     """With no threshold, the plan finds the nearest subjects at any distance. The snapshot caches it."""
-    plans, key = collection.memo, (question, threshold, hinted, batched)
+    crowd = _Crowd.of(probes, collection.format.bits)
+    plans, key = collection.memo, (question, threshold, hinted, crowd)
     plan: Plan | None = plans.get(key)
     if plan is None:
         if len(plans) >= _PLANS_MAX:
             plans.clear()
-        plan = plans[key] = _make(collection, question, threshold, hinted, batched)
+        plan = plans[key] = _make(collection, question, threshold, hinted, crowd)
     return plan

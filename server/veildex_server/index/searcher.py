@@ -29,7 +29,6 @@ from veildex_server.storage.details import decode_attributes
 from veildex_server.storage.state import Collection
 
 _HELPER_NS_MIN = 40_000  # of work for each thread, which is what waking one takes
-_BATCH_PROBES_MIN = 8
 _POLL_S = 1e-4
 
 
@@ -89,7 +88,7 @@ class Searcher:
         hints: Bytes | None,
     ) -> list[Answer]:
         """Answer each probe. The caller has checked that the shapes are those of the collection's format."""
-        plan = plan_for(collection, question, threshold, hints is not None, len(probes) >= _BATCH_PROBES_MIN)
+        plan = plan_for(collection, question, threshold, hints is not None, len(probes))
         if hints is None or not plan.uses_hints:
             hints = np.empty((len(probes), 0), np.uint8)
         threads = self._threads_for(plan.probe_ns * len(probes))

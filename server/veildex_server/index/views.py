@@ -16,6 +16,7 @@ from veildex_server.kernels.records import (
     TextRecord,
     address_of,
 )
+from veildex_server.storage import details
 from veildex_server.storage.segment import Segment, Tree, bitmap
 from veildex_server.storage.texts import Texts
 
@@ -87,9 +88,8 @@ def _excluded(segment: Segment, audience: Audience) -> Bytes | None:
     suspended, masks = segment.rows.suspended, []
     if audience.groups is not None:
         masks.append(~segment.in_groups(audience.groups))
-    some_are_suspended = len(suspended.data) > suspended.entries  # Every entry has a NUL.
-    if some_are_suspended and not audience.suspended_too:
-        masks.append(suspended.containing("1"))
+    if not audience.suspended_too and details.may_be_suspended(suspended):
+        masks.append(details.is_suspended(suspended))
     if not masks or not (mask := np.logical_or.reduce(masks)).any():
         return None
     return bitmap(len(mask), np.packbits(mask, bitorder="little"))

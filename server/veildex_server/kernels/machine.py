@@ -113,6 +113,16 @@ def pass_at(builder: Any, address: Any) -> Any:
     return builder.load(builder.inttoptr(address, ir.ArrayType(_I64, PASS_PLANES).as_pointer()), align=8)
 
 
+@_operation(_PASS, _INT)
+def narrow_pass_at(builder: Any, address: Any) -> Any:
+    """The same from 32-bit integers."""
+    narrow = builder.load(builder.inttoptr(address, ir.ArrayType(_I32, PASS_PLANES).as_pointer()), align=4)
+    wide = ir.Constant(ir.ArrayType(_I64, PASS_PLANES), None)
+    for slot in range(PASS_PLANES):
+        wide = builder.insert_value(wide, builder.zext(builder.extract_value(narrow, slot), _I64), slot)
+    return wide
+
+
 def _add(builder: Any, counter: Any, vector_of: Callable[[int], Any]) -> Any:
     """Add 16 vectors to the four low digits of a counter, and return the carry: 15 carry-save adders."""
     addresses = [builder.add(counter, _I64(level * VECTOR_BYTES)) for level in range(4)]
@@ -150,6 +160,18 @@ def add_cached_planes(builder: Any, planes: Any, flip: Any, offset: Any, counter
 
     def vector_of(slot: int) -> Any:
         return builder.xor(_load(builder, builder.add(builder.extract_value(planes, slot), offset)), flip)
+
+    return _add(builder, counter, vector_of)
+
+
+@_operation(_LANES, _PASS, _INT, _INT)
+def add_tiled_planes(builder: Any, planes: Any, base: Any, counter: Any) -> Any:
+    """The same for the vectors at `base + planes[i]`, where an odd offset stands for one less, inverted."""
+
+    def vector_of(slot: int) -> Any:
+        plane = builder.extract_value(planes, slot)
+        vector = _load(builder, builder.add(base, builder.and_(plane, _I64(-2))))
+        return builder.xor(vector, _splat(builder, builder.neg(builder.and_(plane, _I64(1)))))
 
     return _add(builder, counter, vector_of)
 

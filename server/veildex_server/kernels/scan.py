@@ -20,7 +20,7 @@ from veildex_server.kernels.machine import (
     popcount,
 )
 from veildex_server.kernels.nearest import BITS_READ, FILTERED, SIEVED, ProbeSearch, compare_rows, is_hidden
-from veildex_server.kernels.records import FILTER, PlanRecord
+from veildex_server.kernels.records import FILTER, PlanesRecord, PlanRecord
 from veildex_server.kernels.rows import draw
 
 _PLANES_ROWS_MIN = 64  # a shorter range is quicker row by row
@@ -39,6 +39,11 @@ class _Filter(NamedTuple):
 @inner
 def picks_length(plan: PlanRecord) -> int:
     return _SYMBOLS + 2 * (plan.bits // plan.symbol_bits)
+
+
+@inline
+def sieve_picks(plan: PlanRecord, picks: Any) -> Any:
+    return picks[_SYMBOLS + plan.bits // plan.symbol_bits :]
 
 
 @inner
@@ -81,7 +86,7 @@ def _pick_by_band(hints: Bytes, band_ends: Ints, cursors: Ints, picks: Any) -> b
 def pick_symbols(plan: PlanRecord, probe: Words, hints: Bytes, cursors: Ints, picks: Any) -> bool:
     """Fill in a probe's picks; false if its hints are malformed. `cursors` has room for each band."""
     _pick_exact(probe, plan.bits, plan.symbol_bits, picks)
-    for_sieve = picks[_SYMBOLS + plan.bits // plan.symbol_bits :]
+    for_sieve = sieve_picks(plan, picks)
     if len(hints):
         return _pick_by_band(hints, array_at(plan.band_ends, plan.band_count, np.int64), cursors, for_sieve)
     if plan.sieve_width:
@@ -95,6 +100,18 @@ def _bit_length(number: int) -> int:
     while number >> length:
         length += 1
     return length
+
+
+@inner
+def _stripe_bytes(planes: PlanesRecord, bits: int) -> int:
+    return (bits + _bit_length(bits >> 1)) * planes.plane_bytes
+
+
+@inner
+def address_in_planes(planes: PlanesRecord, bits: int, row: int) -> int:
+    """Of the first plane's vector that starts at this row."""
+    stripe = row // planes.stripe_rows
+    return planes.address + stripe * _stripe_bytes(planes, bits) + (row - stripe * planes.stripe_rows) // 8
 
 
 @inline
@@ -120,9 +137,7 @@ def _apply(
     """Compare the rows of a range, within one stripe, that pass the filter."""
     segment, bits, symbol_bits = search.segments[index], search.plan.bits, search.plan.symbol_bits
     planes, base_row = segment.planes, first & -VECTOR_LANES
-    stripe_bytes = (bits + _bit_length(bits >> 1)) * planes.plane_bytes
-    stripe = base_row // planes.stripe_rows
-    start = planes.address + stripe * stripe_bytes + (base_row - stripe * planes.stripe_rows) // 8
+    start = address_in_planes(planes, bits, base_row)
 
     weight_digits = _bit_length(bits >> 1) if filter.weight_sign else 0
     passes, bound = max((filter.width + PASS_PLANES - 1) // PASS_PLANES, 1), filter.bound
@@ -136,7 +151,7 @@ def _apply(
         hidden=segment.hidden and segment.hidden + base_row // 8,
         length=(end - base_row + VECTOR_LANES - 1) // VECTOR_LANES * VECTOR_BYTES,
         plane_bytes=planes.plane_bytes,
-        stripe_bytes=stripe_bytes,
+        stripe_bytes=_stripe_bytes(planes, bits),
         scratch=signed(scratch.ctypes.data),
         bound=bound,
         weight_sign=filter.weight_sign,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from veildex_server.kernels import records
+from veildex_server.kernels import records, tiles
 from veildex_server.kernels.jit import INT, Bytes, Ints, Words, inline, kernel, reads, signed, step, writes
 from veildex_server.kernels.machine import array_at, atomic_add
 from veildex_server.kernels.nearest import (
@@ -129,6 +129,10 @@ def _scan_range(
     plan: PlanRecord, probes: Words, parts: _Parts, task: int, scratch: Ints, thread: int
 ) -> None:
     rows = array_at(plan.ranges, plan.range_count, RANGE)[task]
+    if plan.tiled and array_at(plan.segments, plan.segment_count, SEGMENT)[rows.segment].planes.address:
+        batch = tiles.ProbeBatch(probes, parts.radii, parts.tallies[thread], parts.picks)
+        tiles.sieve(plan, batch, rows.segment, rows.first, rows.end)
+        return
     for number in range(len(probes)):
         search = _search_for(plan, probes, parts, number, thread)
         scan(search, rows.segment, rows.first, rows.end, parts.picks[number], scratch)

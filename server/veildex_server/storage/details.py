@@ -69,6 +69,11 @@ def is_suspended(suspended: Texts) -> NDArray[np.bool_]:
     return suspended.containing(_SUSPENDED)
 
 
+def may_be_suspended(suspended: Texts) -> bool:
+    """Whether any row can be, told from the column's table alone."""
+    return len(suspended.data) > suspended.entries  # Every entry has a NUL.
+
+
 def group_names(groups: Texts) -> set[str]:
     """Those in a column's table, which may have more than its rows use."""
     return set(groups.data.tobytes().decode().replace("\0", "\n").split("\n")) - {""}
