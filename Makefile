@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo docs test torture lint stubs
+.PHONY: blocking demo docs test torture lint stubs
 
 demo: .venv/server
 	$(BIN)/veildex demo
@@ -22,6 +22,9 @@ lint: .venv/dev
 
 docs: .venv/server
 	$(BIN)/python -m veildex_tools.cli.reference > docs/commands.md
+
+blocking: .venv/dev
+	$(BIN)/python scripts/generate_blocking.py
 
 # Stubs need a runtime at least as new as their generator, so an old generator has a venv of its own.
 stubs: .tools/protoc

@@ -5,7 +5,9 @@ import grpc as _grpc  # noqa: F401
 import numpy as _numpy  # noqa: F401
 
 from veildex import aio
-from veildex.client import Client, Gallery, connect, open, restore
+from veildex.blocking.client import Client
+from veildex.blocking.gallery import Gallery
+from veildex.client import connect, open, restore
 from veildex.errors import (
     AlreadyExistsError,
     AuthenticationError,

@@ -1,19 +1,9 @@
-"""Each operation is written once, as a generator that yields its calls and is sent their answers.
+"""What passes between a client's methods and a transport: gRPC, or the service itself in this process."""
 
-`blocking` and `awaitable` run such a generator over a transport: gRPC, asyncio gRPC, or the service
-itself in this process.
-"""
-
-import functools
 import secrets
-from collections.abc import Callable, Coroutine, Generator
-from contextlib import aclosing, closing
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
-
-from veildex.errors import VeildexError
-
-P = ParamSpec("P")
-T = TypeVar("T")
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 
 class Call(NamedTuple):
@@ -23,78 +13,40 @@ class Call(NamedTuple):
     request: Any
     sink: Callable[[Any], object] | None = None  # gets each answer where the method returns a stream
     lengthy: bool = False  # It takes as long as its data is large, so it has no default deadline.
+    deadline: float | None = None  # by `time.monotonic`; all attempts at a remote call share it
 
 
-Operation = Generator[Call, Any, T]
+class Resumable(Iterator[Any]):
+    """A stream of requests that can be sent again if its call is cut off. Any other iterator cannot.
+
+    `remaining` is called before each attempt, and gives the requests that still need an answer.
+    """
+
+    def __init__(self, remaining: Callable[[], Iterator[Any]]) -> None:
+        self.remaining = remaining
+        self._requests = remaining()
+
+    def __next__(self) -> Any:
+        return next(self._requests)
 
 
 class Transport(Protocol):
     def call(self, call: Call) -> Any:
-        """The answer, or a generator of them. An asyncio transport's are awaitable and asynchronous."""
+        """The answer, or for a call with a sink a generator of them, which must be closed."""
 
-    def close(self) -> Any: ...
-
-
-class Handle(Protocol):
-    """A client or a gallery."""
-
-    _transport: Transport
+    def close(self) -> None: ...
 
 
-H = TypeVar("H", bound=Handle)
+class AsyncTransport(Protocol):
+    async def call(self, call: Call) -> Any:
+        """The answer, or for a call with a sink an asynchronous generator of them, which must be closed."""
+
+    async def close(self) -> None: ...
+
+
+def seconds_until(deadline: float | None) -> float | None:
+    return None if deadline is None else max(deadline - time.monotonic(), 0)
 
 
 def new_request_id() -> str:
     return secrets.token_hex(16)
-
-
-def blocking(operation: Callable[Concatenate[H, P], Operation[T]]) -> Callable[Concatenate[H, P], T]:
-    @functools.wraps(operation)
-    def method(self: H, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        steps = operation(self, *args, **kwargs)
-        resume, outcome = steps.send, None
-        try:
-            while True:
-                try:
-                    call = resume(outcome)
-                except StopIteration as finished:
-                    return finished.value  # type: ignore[no-any-return]
-                try:
-                    resume, outcome = steps.send, self._transport.call(call)
-                    if call.sink:
-                        with closing(outcome):  # That gives back the call's snapshot.
-                            for each in outcome:
-                                call.sink(each)
-                except VeildexError as error:
-                    resume, outcome = steps.throw, error
-        finally:
-            steps.close()
-
-    return method
-
-
-def awaitable(
-    operation: Callable[Concatenate[H, P], Operation[T]],
-) -> Callable[Concatenate[H, P], Coroutine[Any, Any, T]]:
-    @functools.wraps(operation)
-    async def method(self: H, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        steps = operation(self, *args, **kwargs)
-        try:
-            call = next(steps)
-            while True:
-                try:
-                    answer = await self._transport.call(call)
-                    if call.sink:
-                        async with aclosing(answer):
-                            async for each in answer:
-                                call.sink(each)
-                except VeildexError as error:
-                    call = steps.throw(error)
-                else:
-                    call = steps.send(answer)
-        except StopIteration as finished:
-            return finished.value  # type: ignore[no-any-return]
-        finally:
-            steps.close()
-
-    return method

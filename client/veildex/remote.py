@@ -1,7 +1,9 @@
-"""The gRPC transports, blocking and asyncio. This is the one place where gRPC's errors become ours."""
+"""The gRPC transports, blocking and asyncio. This is the one place where gRPC's errors become ours.
+
+Each makes one attempt at a call. `retries` says which calls get another.
+"""
 
 import ipaddress
-import json
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -14,47 +16,29 @@ import grpc
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from veildex import errors, limits, wire
-from veildex.calls import Call
+from veildex import errors, limits, retries, wire
+from veildex.calls import Call, seconds_until
 
 TIMEOUT_S = 30.0
 KEEPALIVE_MS = 10_000  # A call to a dead server ends within about three times this, deadline or not.
 _TOKEN_BYTES_MAX = 1024
-# Each of these reads, or is harmless twice, or carries a request id. A change of tokens is none of them.
-_RETRIES = {
-    "methodConfig": [
-        {
-            "name": [
-                {"service": method.containing_service.full_name, "method": method.name}
-                for method in (*wire.SERVICES[0].methods, wire.METHODS["ListTokens"])
-                if not method.server_streaming  # gRPC hangs for ever on those if the server dies meanwhile.
-            ],
-            "retryPolicy": {
-                "maxAttempts": 4,
-                "initialBackoff": "0.1s",
-                "maxBackoff": "1s",
-                "backoffMultiplier": 2,
-                "retryableStatusCodes": ["UNAVAILABLE", "RESOURCE_EXHAUSTED", "CANCELLED"],
-            },
-        }
-    ],
-    "retryThrottling": {"maxTokens": 20, "tokenRatio": 0.1},  # Retries stop before they feed an overload.
-}
 _OPTIONS = {
     "grpc.enable_http_proxy": 0,
     "grpc.use_local_subchannel_pool": 1,
-    "grpc.service_config": json.dumps(_RETRIES),
+    "grpc.service_config": retries.SERVICE_CONFIG,
     "grpc.service_config_disable_resolution": 1,
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.min_reconnect_backoff_ms": KEEPALIVE_MS,  # Despite its name, the time allowed for connecting.
-    "grpc.max_reconnect_backoff_ms": 2000,
+    "grpc.max_reconnect_backoff_ms": 1000,
     "grpc.keepalive_time_ms": KEEPALIVE_MS,
+    "grpc.keepalive_permit_without_calls": 1,  # Or a relay would forget an idle connection, unnoticed.
     "grpc.keepalive_timeout_ms": KEEPALIVE_MS,
     "grpc.http2.ping_timeout_ms": KEEPALIVE_MS,
     "grpc.http2.max_pings_without_data": 0,
 }
 # gRPC's threads and locks do not survive a fork, and using them in the child can hang.
 _grpc_process: dict[str, int] = {}
+_CLOSED = "the client is closed"
 _FORKED = (
     "gRPC cannot be used after a fork of a process that has connected; fork before connecting, "
     "or start children with multiprocessing's 'spawn' or 'forkserver'"
@@ -73,11 +57,13 @@ class Tls:
 
 
 def read_pem(path: _Path | None) -> bytes | None:
+    if path is None:
+        return None
     try:
-        data = None if path is None else Path(path).read_bytes()
+        data = Path(path).read_bytes()
     except OSError as error:
         raise errors.InvalidInputError(f"cannot read {path}: {error.strerror}") from None
-    if data is not None and b"-----BEGIN " not in data:
+    if b"-----BEGIN " not in data:
         raise errors.InvalidInputError(f"expected PEM in {path}, which starts with -----BEGIN")
     return data
 
@@ -109,46 +95,37 @@ def is_loopback(address: str) -> bool:
         return host == "localhost"
 
 
-def _translated(error: Any, address: str) -> errors.VeildexError:
-    kind = getattr(errors, dict(tuple(error.trailing_metadata() or ())).get(wire.ERROR_KEY, ""), None)
-    if isinstance(kind, type) and issubclass(kind, errors.VeildexError):
-        return kind(error.details())
-    match error.code():
-        case grpc.StatusCode.DEADLINE_EXCEEDED:
-            return errors.DeadlineError(
-                f"{address} did not answer in time; a write may still have been committed"
-            )
-        case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
-            return errors.UnavailableError(f"cannot reach a veildex server at {address}: {error.details()}")
-        case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in error.details():
-            return errors.LimitError(f"a message holds at most {limits.MESSAGE_BYTES_MAX >> 20} MiB")
-        case grpc.StatusCode.RESOURCE_EXHAUSTED:
-            return errors.OverloadedError(f"{address} has too many calls; try again later")
-    return errors.VeildexError(f"{address} answered {error.code().name}: {error.details()}")
+def _error_named_by_server(error: Any) -> type[errors.VeildexError] | None:
+    trailers = dict(tuple(error.trailing_metadata() or ()))
+    named = getattr(errors, trailers.get(wire.ERROR_KEY, ""), None)
+    return named if isinstance(named, type) and issubclass(named, errors.VeildexError) else None
 
 
 class _Requests:
     """gRPC logs and swallows what a request iterator raises. This ends the stream, and keeps the error."""
 
     def __init__(self, requests: Iterable[Any]) -> None:
-        self.failure: Exception | None = None
+        self.failure: BaseException | None = None
         self.cancel: Callable[[], object] = lambda: None
         self._requests = requests
 
     def __iter__(self) -> Iterator[Any]:
         try:
             yield from self._requests
-        except Exception as error:
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # Even `sys.exit` would only end gRPC's thread, and the call hang.
             self.failure = error
             if isinstance(error, errors.DeadlineError):  # The server is not answering, so will not end it.
                 self.cancel()
 
 
 class _Remote:
-    _channels: Any
-    _closed = False
+    """What the blocking and the asyncio transport share."""
 
-    def __init__(self, address: str, token: str | None, timeout_s: float | None, tls: Tls | None) -> None:
+    _grpc: Any  # the module that makes channels
+
+    def __init__(self, address: str, token: str | None, tls: Tls | None) -> None:
         if not is_loopback(address) and not tls:
             raise errors.InvalidInputError(
                 f"{address} is not a loopback address, and the token would travel in clear; "
@@ -157,21 +134,24 @@ class _Remote:
         token = (token or "").strip()
         if not (token.isascii() and token.isprintable() and len(token) <= _TOKEN_BYTES_MAX):
             raise errors.AuthenticationError("expected a token such as vdx_..., received other text")
-        if _grpc_process.setdefault("id", os.getpid()) != os.getpid():
+        self._process = os.getpid()
+        if _grpc_process.setdefault("id", self._process) != self._process:
             raise errors.UnavailableError(_FORKED)
-        self._address, self.timeout_s, self._process = address, timeout_s, os.getpid()
+        self._address = address
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
-        target, options = f"dns:///{address}", [*_OPTIONS.items()]
+        self._closed = False
+        self._has_answered = False  # Until it has, a failure to connect is a mistake and not a restart.
+        target, options = f"dns:///{address}", list(_OPTIONS.items())
         if tls:
-            self._channel = self._channels.secure_channel(target, _credentials(tls), options)
+            self._channel = self._grpc.secure_channel(target, _credentials(tls), options)
         else:
-            self._channel = self._channels.insecure_channel(target, options)
-        self._stubs = cache(self._stub)
+            self._channel = self._grpc.insecure_channel(target, options)
+        self._stub = cache(self._make_stub)
 
-    def _stub(self, name: str, sends_stream: bool, gets_stream: bool) -> Any:
+    def _make_stub(self, name: str, sends_stream: bool, gets_stream: bool) -> Any:
         method = wire.METHODS[name]
-        kind = "_".join("stream" if streams else "unary" for streams in (sends_stream, gets_stream))
-        return getattr(self._channel, kind)(
+        shape = "_".join("stream" if streams else "unary" for streams in (sends_stream, gets_stream))
+        return getattr(self._channel, shape)(
             f"/{method.containing_service.full_name}/{method.name}",
             request_serializer=GetMessageClass(method.input_type).SerializeToString,
             response_deserializer=GetMessageClass(method.output_type).FromString,
@@ -179,64 +159,109 @@ class _Remote:
         )
 
     def _start(self, call: Call) -> tuple[Any, _Requests | None]:
+        """What gRPC's stub returns, and the requests if they come from an iterator."""
         if os.getpid() != self._process:
             raise errors.UnavailableError(_FORKED)
         if self._closed:
-            raise errors.UnavailableError("the client is closed")
-        stream = _Requests(call.request) if isinstance(call.request, Iterator) else None
-        timeout = None if call.lengthy else self.timeout_s
+            raise errors.UnavailableError(_CLOSED)
+        requests = _Requests(call.request) if isinstance(call.request, Iterator) else None
+        request = iter(requests) if requests else call.request
+        stub = self._stub(call.method, not isinstance(request, Message), bool(call.sink))
         try:
-            request = iter(stream) if stream else call.request
-            stub = self._stubs(call.method, not isinstance(request, Message), bool(call.sink))
-            return stub(request, timeout=timeout, metadata=self._metadata), stream
+            return stub(request, timeout=seconds_until(call.deadline), metadata=self._metadata), requests
         except grpc.RpcError as error:
-            raise self._failure(error, stream) from None
+            raise self._failure(error, requests) from None
 
-    def _failure(self, error: Exception, stream: _Requests | None) -> Exception:
-        return (stream and stream.failure) or _translated(error, self._address)
+    def _failure(self, error: Any, requests: _Requests | None) -> BaseException:
+        if requests and requests.failure:
+            return requests.failure
+        error_class = _error_named_by_server(error)
+        if error_class is None:
+            return self._translated(error.code(), error.details())
+        self._has_answered = True
+        if error.code() is grpc.StatusCode.CANCELLED:  # It cut off an idle, stalled or revoked call.
+            return retries.CallInterruptedError(error.details())
+        return error_class(error.details())
 
-    def close(self) -> Any:
-        self._closed = True
-        return self._channel.close() if os.getpid() == self._process else None
+    def _translated(self, code: grpc.StatusCode, details: str) -> errors.VeildexError:
+        """For a status that gRPC made, here or on the server."""
+        address = self._address
+        if self._closed:  # Closing cancels the calls in hand.
+            return errors.UnavailableError(_CLOSED)
+        match code:
+            case grpc.StatusCode.DEADLINE_EXCEEDED:
+                return errors.DeadlineError(
+                    f"{address} did not answer in time; a write may still have been committed"
+                )
+            case grpc.StatusCode.UNAVAILABLE:
+                error_class = retries.CallInterruptedError if self._has_answered else errors.UnavailableError
+                return error_class(f"cannot reach a veildex server at {address}: {details}")
+            case grpc.StatusCode.CANCELLED:
+                return retries.CallDroppedError(f"{address} has too many calls; try again later")
+            case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in details:
+                return errors.LimitError(f"a message holds at most {limits.MESSAGE_BYTES_MAX >> 20} MiB")
+            case grpc.StatusCode.RESOURCE_EXHAUSTED:
+                return errors.OverloadedError(f"{address} has too many calls; try again later")
+        return errors.VeildexError(f"{address} answered {code.name}: {details}")
 
 
 class RemoteTransport(_Remote):
-    _channels = grpc
+    _grpc = grpc
 
     def call(self, call: Call) -> Any:
-        answer, stream = self._start(call)
-        return self._answers(answer, stream) if call.sink else answer
+        answer, requests = self._start(call)
+        if call.sink:
+            return self._answers(answer, requests)
+        self._has_answered = True
+        return answer
 
-    def _answers(self, answers: Any, stream: _Requests | None) -> Iterator[Any]:
-        if stream:
-            stream.cancel = answers.cancel
+    def _answers(self, answers: Any, requests: _Requests | None) -> Iterator[Any]:
+        if requests:
+            requests.cancel = answers.cancel
         try:
-            yield from answers
-        except grpc.RpcError as error:
-            raise self._failure(error, stream) from None
-        finally:
-            answers.cancel()
-        if stream and stream.failure:
-            raise stream.failure
-
-
-class AsyncTransport(_Remote):
-    _channels = grpc.aio
-
-    async def call(self, call: Call) -> Any:
-        answer, stream = self._start(call)
-        try:
-            return self._answers(answer, stream) if call.sink else await answer
-        except grpc.RpcError as error:
-            raise self._failure(error, stream) from None
-
-    async def _answers(self, answers: Any, stream: _Requests | None) -> AsyncIterator[Any]:
-        try:
-            async for answer in answers:
+            for answer in answers:
+                self._has_answered = True
                 yield answer
         except grpc.RpcError as error:
-            raise self._failure(error, stream) from None
+            raise self._failure(error, requests) from None
         finally:
             answers.cancel()
-        if stream and stream.failure:
-            raise stream.failure
+        if requests and requests.failure:
+            raise requests.failure
+
+    def close(self) -> None:
+        self._closed = True
+        if os.getpid() == self._process:
+            self._channel.close()
+
+
+class AsyncRemoteTransport(_Remote):
+    _grpc = grpc.aio
+
+    async def call(self, call: Call) -> Any:
+        pending, requests = self._start(call)
+        if call.sink:
+            return self._answers(pending, requests)
+        try:
+            answer = await pending
+        except grpc.RpcError as error:
+            raise self._failure(error, requests) from None
+        self._has_answered = True
+        return answer
+
+    async def _answers(self, answers: Any, requests: _Requests | None) -> AsyncIterator[Any]:
+        try:
+            async for answer in answers:
+                self._has_answered = True
+                yield answer
+        except grpc.RpcError as error:
+            raise self._failure(error, requests) from None
+        finally:
+            answers.cancel()
+        if requests and requests.failure:
+            raise requests.failure
+
+    async def close(self) -> None:
+        self._closed = True
+        if os.getpid() == self._process:
+            await self._channel.close()

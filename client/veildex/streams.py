@@ -1,90 +1,88 @@
-"""Transports that send single `identify` and `search` calls down a stream that stays open.
+"""One open stream that answers a request at a time, blocking and asyncio. `aio.streaming` uses it.
 
-That spares each call the setting up of an RPC. A stream that fails is opened again by the next call.
+The stream has no deadline and each request has one, which the two forms keep in different ways.
 """
 
-import math
-import threading
-import time
-from collections.abc import Iterator
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, Self
 
-from veildex.calls import Call
-from veildex.errors import DeadlineError, UnavailableError
-from veildex.remote import RemoteTransport
-from veildex.v1 import gallery_pb2 as pb
+from veildex.calls import AsyncTransport, Call, Transport, seconds_until
+from veildex.errors import DeadlineError
 
-STREAMED = {
-    "Identify": ("IdentifyStream", pb.IdentifyStreamRequest, pb.IdentifyResponse),
-    "Search": ("SearchStream", pb.SearchStreamRequest, pb.SearchResponse),
-}
-LATE = "the server did not answer in time"
+_LATE = "the server did not answer in time"
 
 
-def sole_result(answer: Any) -> Any:
-    """Of a stream's next answer, which is None if the stream has ended."""
-    if answer is None:
-        raise UnavailableError("the server ended the stream without an answer")
-    return answer.results[0]
+def _opening_call(method: str, requests: Iterator[Any] | AsyncIterator[Any]) -> Call:
+    return Call(method, requests, sink=lambda answer: None)  # `exchange` reads the answers itself.
 
 
-class StreamTransport:
-    """Once closed it makes ordinary calls, since nothing would end another stream."""
+class Stream:
+    _answers: Generator[Any]
 
-    def __init__(self, inner: RemoteTransport) -> None:
-        self._inner, self._turn, self._closed = inner, threading.Lock(), False
-        self._open: dict[str, tuple[SimpleQueue[Any], Iterator[Any]]] = {}
-        self._asked_at = math.inf  # when the call that is waiting began
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[Any] = SimpleQueue()  # None ends it.
+        self._deadline: float | None = None  # of the request that awaits its answer
 
-    def call(self, call: Call) -> Any:
-        if call.method not in STREAMED:
-            return self._inner.call(call)
-        with self._turn:
-            if self._closed:
-                return self._inner.call(call)
-            try:
-                return self._exchange(call)
-            except UnavailableError:
-                # The server may have closed an idle stream, and a search is safe to repeat.
-                return self._exchange(call)
+    @classmethod
+    def open(cls, transport: Transport, method: str) -> Self:
+        stream = cls()
+        stream._answers = transport.call(_opening_call(method, stream._requests()))
+        return stream
 
-    def _requests(self, queue: SimpleQueue[Any]) -> Iterator[Any]:
-        """gRPC's thread waits here between probes, so it also keeps each one's deadline."""
-        timeout_s = self._inner.timeout_s
+    def _requests(self) -> Iterator[Any]:
+        """gRPC's thread waits here between requests, so it also keeps each one's deadline."""
         while True:
             try:
-                if (request := queue.get(timeout=timeout_s)) is None:
-                    return
-                yield request
+                request = self._queue.get(timeout=seconds_until(self._deadline))
             except Empty:
-                if time.monotonic() - self._asked_at >= (timeout_s or 0):
-                    raise DeadlineError(LATE) from None
+                if seconds_until(self._deadline) == 0:
+                    raise DeadlineError(_LATE) from None
+                continue
+            if request is None:
+                return
+            yield request
 
-    def _exchange(self, call: Call) -> Any:
-        method, request, response = STREAMED[call.method]
-        if method not in self._open:
-            queue: SimpleQueue[Any] = SimpleQueue()
-            opening = Call(method, self._requests(queue), id, lengthy=True)
-            self._open[method] = queue, self._inner.call(opening)
-        queue, answers = self._open[method]
+    def exchange(self, request: Any, deadline: float | None) -> Any:
+        """The answer, or None if the stream has ended."""
+        self._deadline = deadline
         try:
-            self._asked_at = time.monotonic()
-            queue.put(request(query=call.request.query))
-            return response(result=sole_result(next(answers, None)))
-        except BaseException:  # An answer that came late would be taken for the next probe's.
-            self._end(method)
-            raise
+            self._queue.put(request)
+            return next(self._answers, None)
         finally:
-            self._asked_at = math.inf
-
-    def _end(self, method: str) -> None:
-        queue, answers = self._open.pop(method)
-        queue.put(None)
-        answers.close()  # type: ignore[attr-defined]
+            self._deadline = None
 
     def close(self) -> None:
-        with self._turn:
-            self._closed = True
-            for method in list(self._open):
-                self._end(method)
+        self._queue.put(None)
+        self._answers.close()
+
+
+class AsyncStream:
+    _answers: AsyncGenerator[Any]
+
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[Any] = asyncio.Queue()  # None ends it.
+
+    @classmethod
+    async def open(cls, transport: AsyncTransport, method: str) -> Self:
+        stream = cls()
+        stream._answers = await transport.call(_opening_call(method, stream._requests()))
+        return stream
+
+    async def _requests(self) -> AsyncIterator[Any]:
+        while (request := await self._queue.get()) is not None:
+            yield request
+
+    async def exchange(self, request: Any, deadline: float | None) -> Any:
+        """The answer, or None if the stream has ended."""
+        self._queue.put_nowait(request)
+        try:
+            async with asyncio.timeout(seconds_until(deadline)):
+                return await anext(self._answers, None)
+        except TimeoutError:
+            raise DeadlineError(_LATE) from None
+
+    async def close(self) -> None:
+        self._queue.put_nowait(None)
+        await self._answers.aclose()

@@ -19,6 +19,8 @@ SERVICES = (
 METHODS = {method.name: method for service in SERVICES for method in service.methods}
 ERROR_KEY = "veildex-error"
 PAYLOAD_BYTES_MAX = limits.MESSAGE_BYTES_MAX - 4096  # The rest is for the fields around it.
+_ENROLMENT_ID_BYTES_MAX = 10  # as a varint
+_USUAL_LABEL_BYTES = 64  # a first guess at a row's subject id and details
 # Those of a gallery's description that are the same in the message and in `results.GalleryInfo`.
 INFO_FIELDS = (
     "subjects",
@@ -49,10 +51,13 @@ def build(kind: type[M], /, **values: Any) -> M:
 
 def _complaint(kind: type[Message], name: str, value: object) -> str:
     field = kind.DESCRIPTOR.fields_by_name[name]
-    wanted = {field.CPPTYPE_BOOL: "True or False", field.CPPTYPE_DOUBLE: "a number"}.get(field.cpp_type)
     if field.cpp_type in (field.CPPTYPE_STRING, field.CPPTYPE_MESSAGE):
         return f"{name} must be valid Unicode text; convert numbers with str()"
-    return f"{name} must be {wanted or 'a whole number that is not negative'}, received {value!r}"
+    if field.cpp_type == field.CPPTYPE_BOOL:
+        return f"{name} must be True or False, received {value!r}"
+    if field.cpp_type == field.CPPTYPE_DOUBLE:
+        return f"{name} must be a number, received {value!r}"
+    return f"{name} must be a whole number that is not negative, received {value!r}"
 
 
 def optional(message: Message, name: str) -> Any:
@@ -65,9 +70,8 @@ def format_message(format: TemplateFormat) -> types_pb2.TemplateFormat:
             f"expected a TemplateFormat, such as protector.format; received {type(format).__name__}"
         )
     values = {each.name: getattr(format, each.name) for each in fields(format)}
-    return build(
-        types_pb2.TemplateFormat, **values | {"parts": [format_message(part) for part in format.parts]}
-    )
+    values["parts"] = [format_message(part) for part in format.parts]
+    return build(types_pb2.TemplateFormat, **values)
 
 
 def format_from(message: types_pb2.TemplateFormat) -> TemplateFormat:
@@ -77,11 +81,8 @@ def format_from(message: types_pb2.TemplateFormat) -> TemplateFormat:
     return TemplateFormat(**values)
 
 
-def templates_message(templates: Templates, *, hints: bool = False) -> types_pb2.Templates:
-    message = types_pb2.Templates(format_id=templates.format.id, bits=templates.bits.tobytes())
-    if hints and templates.hints is not None:
-        message.hints = templates.hints.tobytes()
-    return message
+def templates_message(templates: Templates) -> types_pb2.Templates:
+    return types_pb2.Templates(format_id=templates.format.id, bits=templates.bits.tobytes())
 
 
 def groups_message(groups: str | Iterable[str] | None) -> types_pb2.Groups | None:
@@ -103,22 +104,23 @@ def details_message(
 
 
 def _details_table(rows: results.Rows, first: int, end: int) -> tuple[list[types_pb2.Details], list[int]]:
-    """The distinct details of some rows, and each row's place among them."""
+    """The distinct details of some rows, and each row's index among them."""
     columns = [rows.groups, rows.attributes, rows.suspended]
     if all(column is None for column in columns):
         return [], []
-    table, indexes, places = list[types_pb2.Details](), [], dict[object, int]()
+    table: list[types_pb2.Details] = []
+    indexes: list[int] = []
+    index_by_key: dict[object, int] = {}
     blank = [None] * (end - first)
-    for groups, attributes, suspended in zip(
-        *(blank if c is None else c[first:end] for c in columns), strict=True
-    ):
+    slices = [blank if column is None else column[first:end] for column in columns]
+    for groups, attributes, suspended in zip(*slices, strict=True):
         try:  # `len` refuses a generator, which would be empty when read again.
             key = (
                 groups if groups is None or isinstance(groups, str) else (len(groups), *groups),
                 attributes if attributes is None else tuple(attributes.items()),
                 suspended,
             )
-            indexes.append(places.setdefault(key, len(table)))
+            indexes.append(index_by_key.setdefault(key, len(table)))
         except (TypeError, AttributeError):
             raise InvalidInputError(
                 "groups must be lists of text, and attributes must map text to text"
@@ -129,7 +131,8 @@ def _details_table(rows: results.Rows, first: int, end: int) -> tuple[list[types
 
 
 def rows_message(rows: results.Rows, first: int, end: int) -> types_pb2.Rows:
-    subjects, (details, indexes) = rows.subjects[first:end], _details_table(rows, first, end)
+    subjects = rows.subjects[first:end]
+    details, indexes = _details_table(rows, first, end)
     return build(
         types_pb2.Rows,
         subjects=subjects.tolist() if isinstance(subjects, np.ndarray) else subjects,
@@ -141,8 +144,7 @@ def rows_message(rows: results.Rows, first: int, end: int) -> types_pb2.Rows:
     )
 
 
-def rows_messages(rows: results.Rows, spare_row_bytes: int = 0) -> Iterator[types_pb2.Rows]:
-    """Any number of rows, in messages that leave room for their enrolment ids, and more if asked."""
+def _require_value_for_each_row(rows: results.Rows) -> None:
     for name in ("subjects", "groups", "attributes", "suspended"):
         column = getattr(rows, name)
         if isinstance(column, str):
@@ -151,29 +153,38 @@ def rows_messages(rows: results.Rows, spare_row_bytes: int = 0) -> Iterator[type
             raise InvalidInputError(
                 f"received {len(rows.templates):,} templates, but {name} for {len(column):,}"
             )
-    first, step = 0, PAYLOAD_BYTES_MAX // (rows.templates.format.row_bytes + spare_row_bytes + 64)
+
+
+def rows_messages(rows: results.Rows, spare_row_bytes: int = 0) -> Iterator[types_pb2.Rows]:
+    """Any number of rows, in messages that leave room for their enrolment ids, and more if asked."""
+    _require_value_for_each_row(rows)
+    usual_row_bytes = rows.templates.format.row_bytes + spare_row_bytes + _USUAL_LABEL_BYTES
+    rows_per_message = PAYLOAD_BYTES_MAX // usual_row_bytes
+    first = 0
     while first < len(rows.templates):
-        end = min(first + step, len(rows.templates))
+        end = min(first + rows_per_message, len(rows.templates))
         message = rows_message(rows, first, end)
-        if message.ByteSize() + (10 + spare_row_bytes) * (end - first) <= PAYLOAD_BYTES_MAX:
+        spare_bytes = (_ENROLMENT_ID_BYTES_MAX + spare_row_bytes) * (end - first)
+        if message.ByteSize() + spare_bytes <= PAYLOAD_BYTES_MAX:
             yield message
             first = end
         elif end - first == 1:
             raise LimitError(f"row {first} is larger than a message's {limits.MESSAGE_BYTES_MAX >> 20} MiB")
         else:
-            step = (end - first) // 2
+            rows_per_message = (end - first) // 2
 
 
 def rows_from(message: types_pb2.Rows, format: TemplateFormat, enrolments: Sequence[int]) -> results.Rows:
     bits = np.frombuffer(message.templates.bits, np.uint8).reshape(-1, format.row_bytes)
+    subjects, templates = list(message.subjects), Templates(bits, format)
+    if not message.details:
+        return results.Rows(subjects, templates, enrolments=enrolments)
     table = [
-        (list(each.groups.names), dict(each.attributes.values), each.suspended) for each in message.details
+        (list(details.groups.names), dict(details.attributes.values), details.suspended)
+        for details in message.details
     ]
-    columns = zip(*(table[index] for index in message.detail_indexes), strict=True) if table else (None,) * 3
-    groups, attributes, suspended = columns
-    return results.Rows(
-        list(message.subjects), Templates(bits, format), groups, attributes, suspended, enrolments
-    )
+    groups, attributes, suspended = zip(*(table[index] for index in message.detail_indexes), strict=True)
+    return results.Rows(subjects, templates, groups, attributes, suspended, enrolments)
 
 
 def candidate_from(message: types_pb2.Candidate) -> results.Candidate:
@@ -203,6 +214,31 @@ def identification_from(message: types_pb2.Result) -> results.Identification:
     return results.Identification(*_search_values(message), message.ambiguous, message.truncated)  # type: ignore[call-arg]
 
 
+def verification_from(message: gallery_pb2.VerifyResponse) -> results.Verification:
+    match = candidate_from(message.match) if message.HasField("match") else None
+    return results.Verification(match, optional(message, "distance"), message.suspended)
+
+
+def admission_from(message: gallery_pb2.Admission) -> results.Admission:
+    candidates = [candidate_from(candidate) for candidate in message.candidates]
+    return results.Admission(message.subject, list(message.enrolments), candidates, message.subject_exists)
+
+
+def subject_from(message: types_pb2.Subject) -> results.Subject:
+    return results.Subject(
+        id=message.id,
+        enrolments=list(message.enrolments),
+        groups=list(message.details.groups.names),
+        attributes=dict(message.details.attributes.values),
+        suspended=message.details.suspended,
+    )
+
+
+def token_from(message: token_pb2.Token) -> results.TokenInfo:
+    galleries = list(message.galleries) or None
+    return results.TokenInfo(message.name, message.role, galleries, message.probes_per_s, message.created)
+
+
 def info_from(message: types_pb2.GalleryInfo) -> results.GalleryInfo:
     thresholds = [optional(live, "threshold") for live in message.formats]
     return results.GalleryInfo(
@@ -221,6 +257,18 @@ def mates_from(message: types_pb2.Mates) -> results.Mates:
     return results.Mates(message.tried, optional(message, "missed_before"), message.missed)
 
 
+def threshold_change_from(
+    message: gallery_pb2.UpdateGalleryResponse, threshold: int
+) -> results.ThresholdChange:
+    return results.ThresholdChange(
+        previous_threshold=optional(message, "previous_threshold"),
+        threshold=threshold,
+        sampled=message.sampled,
+        matching=message.matching,
+        mates=mates_from(message.mates),
+    )
+
+
 def calibration_from(message: gallery_pb2.CalibrateResponse) -> results.Calibration:
     return results.Calibration(
         threshold=message.threshold,
@@ -229,7 +277,8 @@ def calibration_from(message: gallery_pb2.CalibrateResponse) -> results.Calibrat
         fpir_bound=message.fpir_bound,
         extrapolated=message.extrapolated,
         duplicates=[
-            results.SuspectedDuplicate(d.subject_a, d.subject_b, d.distance) for d in message.duplicates
+            results.SuspectedDuplicate(pair.subject_a, pair.subject_b, pair.distance)
+            for pair in message.duplicates
         ],
         previous_threshold=optional(message, "previous_threshold"),
         mates=mates_from(message.mates),

@@ -1,1 +1,1 @@
-"""What a client and a gallery can do, written once for blocking and asyncio use (see `veildex.calls`)."""
+"""Turn a caller's arguments into requests. Nothing here makes a call: `aio.gallery` does."""
