@@ -67,6 +67,42 @@ def test_asyncio_client(shared_server, grpc_client, random, tmp_path):
         assert restored.gallery("g").info().subjects == 699
 
 
+def stop_iteration(rows):
+    raise StopIteration
+
+
+def test_stop_iteration_in_an_export_callback_reaches_the_caller(client, random):
+    gallery = client.create_gallery("g", external())
+    gallery.enrol("a", random_templates(random, 1, external()))
+    with pytest.raises(StopIteration):
+        gallery.export_rows(stop_iteration)
+
+
+def test_stop_iteration_in_an_asyncio_export_callback_reaches_the_caller(shared_server, grpc_client, random):
+    grpc_client.create_gallery("g", external()).enrol("a", random_templates(random, 1, external()))
+
+    async def main():
+        async with veildex.aio.connect(shared_server.address, shared_server.token) as db:
+            gallery = await db.gallery("g")
+            with pytest.raises(RuntimeError, match="StopIteration"):  # as from any coroutine
+                await gallery.export_rows(stop_iteration)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(("raised", "seen"), [(StopIteration, RuntimeError), (SystemExit, SystemExit)])
+def test_batches_that_stop_with_an_error_enrol_nobody(client, random, raised, seen):
+    def batches():
+        for subject in "abc":
+            yield veildex.Rows([subject], random_templates(random, 1, external()))
+        raise raised
+
+    gallery = client.create_gallery("g", external())
+    with pytest.raises(seen):
+        gallery.enrol_batches(batches())
+    assert gallery.subjects() == []
+
+
 def test_stream_keeps_each_probes_deadline_but_may_idle(tmp_path, random):
     probe = random_templates(random, 1, external())
 
