@@ -7,7 +7,7 @@ import pytest
 import veildex
 from support import external, random_templates
 from veildex import wire
-from veildex.streams import StreamTransport
+from veildex.blocking.streaming import StreamTransport
 from veildex_server.engine import maintenance
 
 OLD_KEY, NEW_KEY = veildex.Key(bytes(32)), veildex.Key(bytes([1] * 32))
@@ -113,7 +113,7 @@ def test_handle_that_outlives_its_stream_opens_no_other(grpc_client, templates):
     gallery.enrol("a", templates[0])
     with gallery.stream() as camera:
         assert camera.identify(templates[0])
-    assert camera.identify(templates[0]) and not camera._transport._open
+    assert camera.identify(templates[0]) and not camera._transport.inner._open
 
 
 def test_stream_that_ends_unanswered_is_no_miss(templates):
