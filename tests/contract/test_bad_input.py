@@ -5,9 +5,17 @@ import pytest
 
 import veildex
 from support import external, random_templates
-from veildex import FormatMismatchError, InvalidInputError, LimitError
+from veildex import FormatMismatchError, InvalidInputError, LimitError, wire
+from veildex.calls import Call
+from veildex.v1 import gallery_pb2 as pb
 
 KEY = veildex.Key(bytes(32))
+
+
+def search_with_threshold(gallery, templates):
+    """Python's `search` has no such keyword, but other clients can send one."""
+    query = {"gallery": gallery.name, "probes": [wire.templates_message(templates[0])], "threshold": 3}
+    gallery._transport.call(Call("Search", pb.SearchRequest(query=query)))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +77,7 @@ MISTAKES = [
     (lambda g, t: g.identify(t[0], strategy="hnsw"), InvalidInputError, "strategy must be one of"),
     (lambda g, t: g.identify(t[0], strategy="sieve", max_bins=2), InvalidInputError, "max_bins goes with"),
     (lambda g, t: g.identify(t[0], groups=[]), InvalidInputError, "no groups"),
-    (lambda g, t: g.search(t[0], threshold=3), InvalidInputError, "no threshold"),
+    (search_with_threshold, InvalidInputError, "no threshold"),
     (lambda g, t: g.search(2**64 - 1), veildex.EnrolmentNotFoundError, "no enrolment"),
     (lambda g, t: g.verify("a", t[:2]), InvalidInputError, "one probe"),
     (lambda g, t: g.calibrate(fpir=1), InvalidInputError, "fpir must be"),

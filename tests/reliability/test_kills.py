@@ -10,7 +10,7 @@ import veildex
 from reliability.harness import SEED, amount, processes, report
 from reliability.model import SHARED, THRESHOLD, Workload, assert_answers, contents, format_of
 from reliability.victims import serve
-from veildex import remote
+from veildex import retries
 
 CLIENTS = 4
 KILLS_FOR_A_FOLDER = 100
@@ -34,7 +34,7 @@ def live_until_killed(folder, workloads, chance, pool, last=False):
             if not last and chance.random() < 0.1:  # during recovery, or before it
                 return time.sleep(chance.uniform(0, 0.05))
             address = re.match(r"ready on (\S+),", ours.makefile().readline())[1]
-            with veildex.connect(address, token=(folder / "admin.token").read_text()) as db:
+            with veildex.connect(address, (folder / "admin.token").read_text(), timeout_s=None) as db:
                 if not any(each.world for each in workloads):
                     db.create_gallery(SHARED, format_of("key"), threshold=THRESHOLD, tree=True)
                     for each in workloads:
@@ -56,9 +56,7 @@ def live_until_killed(folder, workloads, chance, pool, last=False):
 
 
 def test_nothing_acknowledged_is_lost_and_nothing_deleted_returns(tmp_path, monkeypatch):
-    # The client's retries would otherwise take most of the time.
-    retries = remote._OPTIONS["grpc.service_config"].replace('"0.1s"', '"0.002s"')
-    monkeypatch.setitem(remote._OPTIONS, "grpc.service_config", retries)
+    monkeypatch.setattr(retries, "OUTAGE_S_MAX", 0)  # No server comes back on the same port.
     chance, kills, writes = random.Random(SEED), amount(15, 1000), 0
     with ThreadPoolExecutor(CLIENTS) as pool:
         for first in range(0, kills, KILLS_FOR_A_FOLDER):

@@ -143,14 +143,18 @@ class Scene:
         name = new_name()
         if made:
             self.admin_db.create_gallery(name, self.work.format)
-        self.undo.callback(lambda: name in self.admin_db.galleries() and self.admin_db.drop_gallery(name))
+        self.undo.callback(
+            lambda: self.admin_db.drop_gallery(name) if name in self.admin_db.galleries() else None
+        )
         return name
 
     def token_name(self, *, made: bool) -> str:
         name, db = new_name(), self.admin_db
         if made:
             db.create_token(name, "identify")
-        self.undo.callback(lambda: name in [each.name for each in db.tokens()] and db.revoke_token(name))
+        self.undo.callback(
+            lambda: db.revoke_token(name) if name in [each.name for each in db.tokens()] else None
+        )
         return name
 
     def keeping_threshold(self, thunk: Any) -> Any:
