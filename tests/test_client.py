@@ -67,6 +67,21 @@ def test_asyncio_client(shared_server, grpc_client, random, tmp_path):
         assert restored.gallery("g").info().subjects == 699
 
 
+def test_asyncio_client_gets_an_error_that_comes_while_it_is_sending(shared_server, grpc_client, random):
+    templates = random_templates(random, 5000, external(2048))
+    grpc_client.create_gallery("g", templates.format)
+    batches = [veildex.Rows([subject] * len(templates), templates) for subject in ("", *"abcdefghijklmno")]
+
+    async def main():
+        async with veildex.aio.connect(shared_server.address, shared_server.token) as db:
+            gallery = await db.gallery("g")
+            for _ in range(10):
+                with pytest.raises(veildex.LimitError, match="subject"):
+                    await gallery.enrol_batches(batches)
+
+    asyncio.run(main())
+
+
 def stop_iteration(rows):
     raise StopIteration
 

@@ -3,11 +3,12 @@
 Each makes one attempt at a call. `retries` says which calls get another.
 """
 
+import asyncio
 import ipaddress
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -38,6 +39,8 @@ _OPTIONS = {
 }
 # gRPC's threads and locks do not survive a fork, and using them in the child can hang.
 _grpc_process: dict[str, int] = {}
+# What grpc.aio can put in place of the real status, if a stream ends as it writes.
+_STATUS_LOST = "Internal error from Core"
 _CLOSED = "the client is closed"
 _FORKED = (
     "gRPC cannot be used after a fork of a process that has connected; fork before connecting, "
@@ -107,9 +110,11 @@ class _Requests:
     def __init__(self, requests: Iterable[Any]) -> None:
         self.failure: BaseException | None = None
         self.cancel: Callable[[], object] = lambda: None
+        self.on_start: Callable[[], object] = lambda: None  # called in gRPC's thread or task that writes
         self._requests = requests
 
     def __iter__(self) -> Iterator[Any]:
+        self.on_start()
         try:
             yield from self._requests
         except GeneratorExit:
@@ -196,6 +201,8 @@ class _Remote:
             case grpc.StatusCode.UNAVAILABLE:
                 error_class = retries.CallInterruptedError if self._has_answered else errors.UnavailableError
                 return error_class(f"cannot reach a veildex server at {address}: {details}")
+            case grpc.StatusCode.INTERNAL if details == _STATUS_LOST:
+                return retries.CallInterruptedError(f"the call to {address} ended while it was being sent")
             case grpc.StatusCode.CANCELLED:
                 return retries.CallDroppedError(f"{address} has too many calls; try again later")
             case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in details:
@@ -235,11 +242,20 @@ class RemoteTransport(_Remote):
             self._channel.close()
 
 
+def _cancel_this_task_when_done(rpc: Any) -> None:
+    """Or the task's last write would fail, and grpc.aio replace the server's error with `_STATUS_LOST`."""
+    writer = asyncio.current_task()
+    assert writer is not None
+    rpc.add_done_callback(lambda _: writer.cancel())
+
+
 class AsyncRemoteTransport(_Remote):
     _grpc = grpc.aio
 
     async def call(self, call: Call) -> Any:
         pending, requests = self._start(call)
+        if requests:
+            requests.on_start = partial(_cancel_this_task_when_done, pending)
         if call.sink:
             return self._answers(pending, requests)
         try:

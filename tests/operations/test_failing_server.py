@@ -72,6 +72,12 @@ def test_retries_do_not_feed_an_overload():
     assert len(received) == 2
 
 
+def test_a_call_that_a_stopping_server_drops_waits_for_the_next():
+    with scripted("DropGallery", "CANCELLED", "UNAVAILABLE", "OK") as (client, received):
+        client.drop_gallery("a")
+    assert len(received) == 3
+
+
 def test_a_write_that_may_stand_is_never_reported_as_refused():
     with (
         scripted("DropGallery", "UNAVAILABLE", "RESOURCE_EXHAUSTED") as (client, _),
