@@ -223,7 +223,7 @@ def test_a_format_that_cannot_be_rebuilt_says_why():
         (KEY, replace(format, bits=512), FormatMismatchError, "expected bits 512"),
         (KEY, TemplateFormat.external("iris", bits=64), InvalidInputError, "made elsewhere"),
         (KEY, fuse(format, format), InvalidInputError, "format.parts"),
-        (KEY, make(Flipped).format, InvalidInputError, "plug-in"),
+        (KEY, replace(format, scheme="not-imported"), InvalidInputError, "plug-in"),
     ]:
         with pytest.raises(error, match=message):
             Protector.for_format(key, given)
