@@ -20,7 +20,7 @@ from veildex_tools.bench.search import RECALLS, one_in_ten, ours
 from veildex_tools.bench.stage import Stage, disk_bytes
 from veildex_tools.bench.timing import median_ms, race, timed
 
-_BATCH = 512
+_BATCH, _TUNING_BATCH = 512, 128
 _FINAL_SHARE = 6  # times the seconds of one measurement
 _LEAST_RATIOS = {(1_000_000, 1): 2.5, (500_000, 1): 2.0, (1_000_000, _BATCH): 3.0}  # by size and batch
 _LEAST_RATIOS_IF_EASY = {(500_000, 1): 1.2, (1_000_000, 1): 1.2}
@@ -82,15 +82,15 @@ class Headline:
             f"distance {threshold} and at the cosine {peer.threshold:.3f}. Of {len(by_us):,} mates, exact "
             f"search then finds {by_us.sum():,} among templates and {by_peer.sum():,} among floats",
         )
+        # An index finds the same whatever the batch, so its settings are sought in batches, which is quicker.
+        ladders = [peer.ladders(built, _TUNING_BATCH) for built in indexes]
+        keeping = [[rung for each in own if (rung := self._first_to_keep(each, by_peer))] for own in ladders]
         for batch in 1, _BATCH:
             ladder = [self._ours("fast", gallery, batch, recall=recall) for recall in RECALLS]
             exact = self._ours("exact", gallery, batch)
-            fast = self._first_to_keep(ladder, by_us) or exact
-            rivals = []
-            for built in indexes:
-                keeping = [self._first_to_keep(each, by_peer) for each in peer.ladders(built, batch)]
-                if any(keeping):
-                    rivals.append(quickest(list(filter(None, keeping)), work, self.settings.seconds))
+            fast = next((rung for rung in ladder if score(rung, work, by_us, 0, thorough=True)), exact)
+            shaped = [[replace(rung, batch=batch) for rung in own] for own in keeping if own]
+            rivals = [quickest(own, work, self.settings.seconds) for own in shaped]
             rivals.append(peer.exact(batch))
             score(exact, work, by_us, 0)
             score(rivals[-1], work, by_peer, 0)

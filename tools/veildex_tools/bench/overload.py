@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import grpc
 import numpy as np
@@ -75,7 +76,7 @@ def _fill(client: veildex.Client, name: str, count: int) -> Iterator[bytes]:
 
 def _serve_nothing(pipe: Connection) -> None:
     server = grpc.server(ThreadPoolExecutor(_CALLERS))
-    empty = grpc.unary_unary_rpc_method_handler(lambda request, context: b"")
+    empty: Any = grpc.unary_unary_rpc_method_handler(lambda request, context: b"")
     server.add_registered_method_handlers("bench", {"Empty": empty})
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
