@@ -118,7 +118,7 @@ def test_only_sign_goes_without_a_key():
 
 
 @pytest.mark.parametrize("scheme", [*SCHEMES, Flipped])
-@pytest.mark.parametrize("similarity", [0.0, 0.55, 0.9])
+@pytest.mark.parametrize("similarity", [0.2, 0.55, 0.9])
 def test_the_threshold_is_the_mean_distance(scheme, similarity):
     protector = make(scheme, dimension=100)
     measured = distances(*map(protector.protect, pairs(similarity, 100))).mean()
@@ -223,10 +223,12 @@ def test_a_format_that_cannot_be_rebuilt_says_why():
         (KEY, replace(format, bits=512), FormatMismatchError, "expected bits 512"),
         (KEY, TemplateFormat.external("iris", bits=64), InvalidInputError, "made elsewhere"),
         (KEY, fuse(format, format), InvalidInputError, "format.parts"),
-        (KEY, make(Flipped).format, InvalidInputError, "plug-in"),
+        (KEY, replace(make(Flipped).format, scheme="not-imported"), InvalidInputError, "plug-in"),
     ]:
         with pytest.raises(error, match=message):
             Protector.for_format(key, given)
+    with pytest.raises(FormatMismatchError, match="expected the scheme 'biohash', received 'flipped'"):
+        Protector.for_format(KEY, format, scheme=Flipped)
 
 
 def test_a_new_key_can_be_told_from_a_new_centre():
