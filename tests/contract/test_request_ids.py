@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import veildex
-from support import external, ids
+from support import external, ids, near
 
 
 def test_a_gallery_made_again_has_forgotten_its_request_ids(client, gallery, templates):
@@ -108,3 +108,48 @@ def test_concurrent_enrolments_each_get_their_own_answer(gallery, templates):
             assert [
                 next(c.enrolment for c in each.candidates if c.subject == subject) for each in found
             ] == answer
+
+
+def test_any_difference_in_the_rows_makes_another_write(gallery, templates):
+    first = {"subjects": ["a", "b"], "templates": templates[:2], "groups": "day", "attributes": {"desk": "1"}}
+
+    def enrol(subjects, templates, **details):
+        return gallery.enrol(subjects, templates, **details, request_id="import-1")
+
+    enrolments = enrol(**first)
+    for difference in (
+        {"subjects": ["a", "c"]},
+        {"templates": templates[1:3]},
+        {"groups": "night"},
+        {"attributes": {"desk": "2"}},
+    ):
+        with pytest.raises(veildex.InvalidInputError, match="different write"):
+            enrol(**first | difference)
+    assert enrol(**first) == enrolments
+
+
+def test_the_request_id_of_a_drop_is_free_in_the_next_gallery(client, gallery, templates):
+    client.drop_gallery("staff", request_id="step-1")
+    again = client.create_gallery("staff", external())
+    again.enrol("a", templates[0], request_id="step-1")
+    assert again.subjects() == ["a"]
+
+
+def test_a_repeated_threshold_is_not_judged_again(gallery, templates, random):
+    gallery.enrol(ids(200), templates[:200])
+    gallery.configure(threshold=30, request_id="tighten")
+    gallery.configure(threshold=60)
+    gallery.enrol(ids(200), near(random, templates[:200], 45))
+    with pytest.raises(veildex.StateError, match="locked out"):
+        gallery.configure(threshold=30)
+    gallery.configure(threshold=30, request_id="tighten")
+    assert gallery.info().threshold == 60
+
+
+def test_a_repeated_calibration_is_not_judged_again(gallery, templates, random):
+    gallery.enrol(ids(200), templates[:200])
+    first = gallery.calibrate(templates[1000:], fpir=0.01, request_id="once")
+    gallery.enrol(ids(50, "joiner"), near(random, templates[1000:1050], 20))
+    with pytest.raises(veildex.CalibrationError, match="somebody enrolled"):
+        gallery.calibrate(templates[1000:], fpir=0.01)
+    assert gallery.calibrate(templates[1000:], fpir=0.01, request_id="once").threshold == first.threshold

@@ -123,6 +123,7 @@ class Engine:
     ) -> tuple[results.ThresholdChange | None, Effect]:
         change = None
         if threshold is not None:
+            force = force or self._writer.has_seen(name, request)
             with self._store.snapshot() as state:
                 change = thresholds.review(
                     self._searcher, state.gallery(name), threshold, force, request.check
@@ -276,6 +277,7 @@ class Engine:
     def calibrate(self, staged: StagedStrangers, request: Request) -> tuple[results.Calibration, Effect]:
         name, format, options = staged.gallery, staged.format, staged.options
         request = request._replace(content=request.content + staged.digest())
+        options = options._replace(force=options.force or self._writer.has_seen(name, request))
         strangers, mates = staged.words(), staged.mates.rows() if staged.mates.count else None
         calibrator = thresholds.Calibrator(self._store, self._searcher, name, format, request.check)
         evidence, report = calibrator.measure(strangers, mates, options)
