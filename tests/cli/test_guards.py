@@ -156,6 +156,51 @@ def test_restore_says_what_it_undoes_and_lists_what_it_repeats(staff, run, match
     assert kinds == [{"threshold"}, set(), {"deleted"}, {"suspended"}, {"regrouped"}]
 
 
+def test_restore_names_a_drop_a_renewal_a_threshold_and_a_revoked_token(staff, run):
+    run("enrol visitors faces.npz --key a.key --create --cosine-similarity 0.7")
+    run("token create door --role identify")
+    run("backup a.backup")
+    run("drop visitors --yes")
+    run("token revoke door")
+    run("renew staff faces.npz --new-key b.key")
+    run("configure staff --threshold 500")
+    said = run("restore a.backup --data restored --audit-folder data").stderr
+    for words in ("'visitors' was dropped later", "under its old key", "threshold of 500", "revoked: 'door'"):
+        assert words in said
+
+
+def test_restore_names_a_gallery_that_the_backup_lacks(staff, run):
+    with next(Path("data").glob("*.tail")).open("r+b") as file:
+        file.write(b"rot")
+    run("backup a.backup --skip-damaged")
+    assert "lacks the gallery 'staff'" in run("restore a.backup --data restored").stderr
+
+
+def test_a_renewal_that_is_told_not_to_centre_still_checks_its_labels(run, random):
+    save("dlib.npz", faces := off_centre(random, 40))
+    run("enrol staff dlib.npz --key a.key --create --euclidean-distance 0.6 --no-center")
+    save("shifted.npz", np.roll(faces, 1, axis=0))
+    said = run("renew staff shifted.npz --key a.key --new-key b.key --no-center", 1).stderr
+    assert "labels do not agree" in said
+
+
+def test_a_renewal_says_that_calibration_is_due(people, run, random):
+    np.save("strangers.npy", faces_like(random, 1000))
+    run("calibrate staff strangers.npy --fpir 0.01 --key a.key")
+    assert "is due" in run("renew staff people.npz --new-key b.key").stderr
+
+
+def test_a_strangers_several_rows_count_once(people, run, random):
+    save("strangers.npz", faces_like(random, 800), ids(400, "visitor") * 2)
+    assert run("calibrate staff strangers.npz --fpir 0.01 --key a.key --json").records[0]["probes"] == 400
+
+
+def test_many_images_of_one_person_are_no_offset(run, random):
+    save("people.npz", captures_of(random, faces_like(random, 1)[[0] * 30]), ["ann"] * 30)
+    run(CREATE)
+    assert not info(run)["centered"]
+
+
 PLUG_IN = """
 import numpy as np, veildex
 

@@ -100,3 +100,21 @@ def test_protected_templates_renew_with_no_key(staff, run, matches):
     run("protect faces.npz --key b.key --out b.jsonl")
     run("renew staff b.jsonl")
     assert matches("--key b.key") == RIGHT
+
+
+def test_options_that_contradict_the_gallery_begin_no_renewal(staff, run):
+    np.savez("wide.npz", embeddings=np.eye(1, 65), subjects=["007"])
+    assert "each go alone" in run(f"{RENEW} --cancel", 2).stderr
+    assert "--new-key FILE" in run("renew staff faces.npz", 2).stderr
+    assert "name it with --model" in run("renew staff wide.npz --new-key b.key --threshold 500", 1).stderr
+    assert not run("info staff --json").records[0]["renewing"]
+
+
+def test_a_renewal_is_resumed_only_as_it_began(staff, run):
+    save_part(slice(1, None))
+    run("renew staff part.npz --new-key b.key", 3)
+    run("protect faces.npz --key a.key --out old.jsonl")
+    assert "but the options give 300" in run(f"{RENEW} --threshold 300", 1).stderr
+    assert "but the options say 512" in run(f"{RENEW} --bits 512", 1).stderr
+    assert "old.jsonl" in run("renew staff old.jsonl", 1).stderr
+    assert run("renew staff --pending --json").records == [{"subject": "007"}]

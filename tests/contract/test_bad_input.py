@@ -141,6 +141,17 @@ def test_endless_enrolment_stops_at_the_staging_limit(embedded_client, templates
     assert gallery.info().templates == 0
 
 
+def test_staged_text_and_kept_strangers_have_limits(embedded_client, templates, monkeypatch):
+    gallery = embedded_client.create_gallery("g", templates.format)
+    gallery.enrol("a", templates[0])
+    monkeypatch.setattr(veildex.limits, "STAGED_TEXT_BYTES_MAX", 100)
+    monkeypatch.setattr(veildex.limits, "KEPT_STRANGERS_MAX", 1000)
+    with pytest.raises(LimitError, match="of ids and attributes"):
+        gallery.enrol("b", templates[1], attributes={"note": "x" * 100})
+    with pytest.raises(LimitError, match="strangers must be from 0 to 1,000"):
+        gallery.calibrate(templates[1:], fpir=0.01, keep_strangers=True)
+
+
 @pytest.mark.parametrize("bits", [31, 16_385, 10**12])
 def test_template_widths_have_limits(bits):
     with pytest.raises(LimitError, match="32 to 16,384"):

@@ -171,3 +171,23 @@ def test_after_a_renewal_the_rate_is_no_longer_claimed(client, random, threshold
     ) and "renewal" in info.calibration_due
     gallery.calibrate(random_templates(random, 1000, new), fpir=0.01)
     assert (gallery.info().fpir, gallery.info().calibration_due) == (0.01, "")
+
+
+def test_a_calibration_that_lacks_something_says_what(gallery, templates):
+    with pytest.raises(veildex.CalibrationError, match="is empty"):
+        gallery.calibrate(templates[1000:], fpir=0.01)
+    gallery.enrol(ids(20), templates[:20])
+    with pytest.raises(veildex.CalibrationError, match=r"subjects to be counted.*received 20"):
+        gallery.calibrate(fpir=0.01)
+    with pytest.raises(veildex.InvalidInputError, match="needs strangers"):
+        gallery.calibrate(fpir=0.01, keep_strangers=True)
+    with pytest.raises(veildex.SubjectNotFoundError, match="'nobody'"):
+        gallery.calibrate(templates[1000:], fpir=0.01, mates=veildex.Rows(["s0", "nobody"], templates[:2]))
+    assert (gallery.info().threshold, gallery.info().fpir) == (60, None)
+
+
+def test_suspended_subjects_count_since_they_may_be_resumed(gallery, templates, random):
+    gallery.enrol(ids(500), templates[:500])
+    gallery.suspend("s42")
+    strangers = veildex.Templates.concatenate([templates[1000:], near(random, templates[42], 40)])
+    assert gallery.calibrate(strangers, fpir=0.05).look_alikes == [(2000, "s42", 40)]

@@ -1,5 +1,7 @@
 """A renewal or a replacement whose labels are out of step is refused, and one that is right is not."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -117,3 +119,38 @@ def test_force_overrides_and_a_repeat_is_not_judged_again(staff, faces):
     staff.enrol(ids(200), OLD.protect(swapped(faces, 7, 150)), replace=True, force=True)
     assert staff.identify(OLD.probe(faces[7])).match.subject == "s150"
     assert staff.enrol(ids(200), OLD.protect(faces), replace=True, request_id="first") == right
+
+
+def test_a_row_that_looks_like_a_suspended_subject_is_refused(staff, faces):
+    staff.suspend("s1")
+    with pytest.raises(veildex.StateError, match="labelled 's0' looks like 's1'"):
+        staff.enrol("s0", OLD.protect(faces[1]), replace=True)
+
+
+@pytest.mark.parametrize(("wrong_rows", "is_refused"), [(3, False), (8, True)])
+def test_captures_of_other_subjects_pass_up_to_a_fiftieth(staff, faces, random, wrong_rows, is_refused):
+    captures = OLD.protect(captures_of(random, swapped(faces, *range(wrong_rows))))
+    with pytest.raises(veildex.StateError, match="match another subject") if is_refused else nullcontext():
+        staff.enrol(ids(200), captures, replace=True)
+
+
+@pytest.mark.parametrize(("failed_rows", "is_refused"), [(40, False), (60, True)])
+def test_failed_captures_pass_up_to_a_quarter(staff, faces, random, failed_rows, is_refused):
+    captures = OLD.protect(np.concatenate([faces_like(random, failed_rows), faces[failed_rows:]]))
+    with pytest.raises(veildex.StateError, match="no more like") if is_refused else nullcontext():
+        staff.enrol(ids(200), captures, replace=True)
+
+
+def test_everyone_may_get_a_new_secret_at_once(client, faces):
+    protector = veildex.Protector(OLD_KEY, dimension=64, per_subject=True)
+    gallery = client.create_gallery("g", protector.format, threshold=THRESHOLD)
+    gallery.enrol(ids(200), protector.protect(faces, secret=ids(200, "first")))
+    gallery.enrol(ids(200), protector.protect(faces, secret=ids(200, "second")), replace=True)
+    assert gallery.identify(protector.probe(faces[7], secret="second7")).match.subject == "s7"
+
+
+def test_a_renewal_adds_to_the_new_templates_without_comparing_with_them(staff, faces):
+    staff.begin_renewal(NEW.format)
+    staff.renew(ids(200), NEW.protect(faces))
+    staff.renew("s0", NEW.protect(faces[1]))
+    assert len(staff.subject("s0").enrolments) == 2

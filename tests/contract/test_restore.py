@@ -1,6 +1,8 @@
 """A restore says what it undoes, and with the audit log repeats what must not be undone."""
 
+import json
 import shutil
+import time
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
@@ -8,7 +10,7 @@ import pytest
 
 import veildex
 from operations.tools import bare, ending
-from support import Server, external, ids, random_templates
+from support import ROOT, Server, external, ids, random_templates
 
 OLD, NEW = external(name="old"), external(name="new")
 
@@ -21,6 +23,7 @@ def site(client, request, tmp_path, random):
     gallery, faces = client.create_gallery("staff", OLD, threshold=60), random_templates(random, 24, OLD)
     gallery.enrol(ids(12) * 2, faces)
     gallery.suspend("s11")
+    time.sleep(0.002)  # A write in the backup's own millisecond is repeated too, in case it came later.
     client.backup(tmp_path / "backup")
 
     def restore(name="restored", **options):
@@ -32,7 +35,9 @@ def site(client, request, tmp_path, random):
             results = restored.gallery("staff").identify_many(faces)
         return {int(result.match.subject[1:]) for result in results if result}
 
-    return SimpleNamespace(gallery=gallery, faces=faces, restore=restore, admitted=admitted, folder=tmp_path)
+    return SimpleNamespace(
+        gallery=gallery, faces=faces, restore=restore, admitted=admitted, folder=tmp_path, log=log
+    )
 
 
 def test_an_enrolment_id_is_never_given_again(site, random):
@@ -165,3 +170,100 @@ def test_kept_strangers_are_restored(client, site, random):
     site.restore()
     with veildex.open(site.folder / "restored") as restored:
         assert restored.gallery("staff").info().kept_strangers == 400
+
+
+def test_a_suspension_or_group_that_came_with_an_enrolment_is_not_forgotten(site, random):
+    faces = random_templates(random, 2, OLD)
+    site.gallery.enrol_batches([veildex.Rows(["s1"], faces[0], suspended=[True])])
+    site.gallery.enrol("s2", faces[1], groups="banned")
+    [staff] = site.restore().galleries
+    assert (staff.suspended, staff.changed) == (["s1"], ["s2"])
+
+
+def test_a_merge_is_listed_as_undone(site):
+    site.gallery.merge("s1", into="s2")
+    assert site.restore().galleries[0].changed == ["s1", "s2"]
+
+
+def test_a_subject_is_followed_through_several_replacements(site, random):
+    for _ in range(3):
+        site.gallery.enrol("s0", random_templates(random, 1, OLD), replace=True)
+    site.gallery.delete("s0")
+    assert site.restore().galleries[0].deleted == ["s0"]
+
+
+def test_a_face_stays_suspended_though_its_former_subject_was_resumed(site):
+    moved, _ = site.gallery.subject("s11").enrolments
+    site.gallery.move_enrolment(moved, to="other")
+    site.gallery.resume("s11")
+    [staff] = site.restore().galleries
+    assert (staff.suspended, staff.resumed) == (["s11"], []) and 11 not in site.admitted()
+
+
+def test_only_writes_that_were_made_after_the_backup_count(site):
+    for _ in range(2):
+        site.gallery.delete("s0", request_id="once")
+    with pytest.raises(veildex.SubjectNotFoundError):
+        site.gallery.delete("nobody")
+    assert site.restore().later_writes == 1
+
+
+def test_the_logs_of_several_folders_and_days_are_read_in_order_of_time(site):
+    def write_log(folder, day, *lines):
+        (site.folder / folder).mkdir(exist_ok=True)
+        (site.folder / folder / f"audit-{day}.jsonl").write_text("\n".join(lines))
+
+    def line(like, moment):
+        return json.dumps(like | {"time": moment}, separators=(",", ":"))
+
+    site.gallery.suspend("s1")
+    site.gallery.resume("s1")
+    site.gallery.delete("s2")
+    text = "".join(path.read_text() for path in sorted(site.log.glob("audit-*")))
+    suspension, resumption, deletion = (
+        [json.loads(each) for each in text.splitlines() if f'"{field}"' in each][-1]
+        for field in ("suspended", "resumed", "deleted")
+    )
+    cut_short_by_a_crash = line(deletion, "2090-01-01T12:00:00.000Z")[:-1]
+    write_log("first", "2090-01-01", line(suspension, "2090-01-01T11:00:00.000Z"), cut_short_by_a_crash)
+    write_log("second", "2090-01-01", line(resumption, "2090-01-01T10:00:00.000Z"))
+    [staff] = site.restore(audit_folder=[site.folder / "first", site.folder / "second"]).galleries
+    assert (staff.suspended, staff.deleted) == (["s1"], [])
+
+
+def test_an_id_is_not_given_again_under_a_clock_that_is_wrong(site, random, monkeypatch):
+    lost = site.gallery.enrol("a", random_templates(random, 1, OLD))
+    monkeypatch.setattr("veildex_server.engine.restoration.time", SimpleNamespace(time=lambda: 0))
+    site.restore()
+    with veildex.open(site.folder / "restored") as restored:
+        assert restored.gallery("staff").enrol("b", random_templates(random, 1, OLD)) > lost
+
+
+def test_a_folder_whose_galleries_were_all_dropped_is_still_refused(site):
+    with veildex.open(site.folder / "used") as used:
+        used.create_gallery("g", OLD).enrol("a", site.faces[0])
+        used.drop_gallery("g")
+    with pytest.raises(veildex.FolderError, match="new one"):
+        site.restore("used")
+
+
+def test_a_log_and_backup_of_the_first_release_are_understood(tmp_path):
+    """Its lines say neither which gallery of a name they are about, nor what became of the enrolments."""
+
+    def line(method, *enrolments):
+        fields = {"time": "2026-06-01T09:00:00.000Z", "method": method, "gallery": "door", "code": "OK"}
+        return json.dumps(fields | {"enrolments": enrolments}, separators=(",", ":")) + "\n"
+
+    backup = ROOT / "tests/reliability/stored/1/calibrated.backup"
+    veildex.restore(backup, tmp_path / "plain")
+    with veildex.open(tmp_path / "plain") as plain:
+        door = plain.gallery("door")
+        leaver, regrouped = (door.subject(id) for id in door.subjects()[:2])
+    (tmp_path / "audit-2026-06-01.jsonl").write_text(
+        line("DropGallery")
+        + line("CreateGallery")
+        + line("DeleteSubjects", *leaver.enrolments)
+        + line("UpdateSubject", *regrouped.enrolments)
+    )
+    [restored] = veildex.restore(backup, tmp_path / "restored", audit_folder=tmp_path).galleries
+    assert (restored.dropped, restored.deleted, restored.changed) == (False, [leaver.id], [regrouped.id])

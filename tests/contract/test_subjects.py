@@ -196,3 +196,53 @@ def test_a_group_that_is_merely_empty_is_no_error(gallery, templates):
         gallery.identify(templates[1], groups="Night")
     gallery.delete("b")
     assert not gallery.identify(templates[1], groups="Night")
+
+
+def test_a_filter_may_name_an_empty_group_beside_its_near_one(gallery, templates):
+    gallery.enrol("a", templates[0], groups=["london", "day"])
+    assert gallery.identify(templates[0], groups=["London", "london"])
+    with pytest.raises(veildex.InvalidInputError, match="did you mean 'london'"):
+        gallery.identify(templates[0], groups=["London", "day"])
+
+
+@pytest.mark.parametrize("suspended", ["a", "b"])
+def test_a_merge_suspends_both_faces_whichever_was(gallery, templates, suspended):
+    gallery.enrol(["a", "b"], templates[:2])
+    gallery.suspend(suspended)
+    gallery.merge("a", into="b")
+    assert not any(gallery.identify_many(templates[:2]))
+
+
+def test_attributes_follow_only_a_subjects_last_template(gallery, templates):
+    first, last = gallery.enrol(["a", "a"], templates[:2], attributes={"name": "Ann"})
+    gallery.move_enrolment(first, to="b")
+    gallery.move_enrolment(last, to="c")
+    assert [gallery.subject(id).attributes for id in "bc"] == [{}, {"name": "Ann"}]
+
+
+def test_a_merge_needs_two_subjects_who_exist(gallery, templates):
+    gallery.enrol("a", templates[0])
+    with pytest.raises(veildex.InvalidInputError, match="themselves"):
+        gallery.merge("a", into="a")
+    with pytest.raises(veildex.SubjectNotFoundError, match="'typo'"):
+        gallery.merge("a", into="typo")
+    assert gallery.subjects() == ["a"]
+
+
+def test_no_write_takes_a_subject_past_the_limit_of_templates(embedded_client, templates, monkeypatch):
+    monkeypatch.setattr(veildex.limits, "SUBJECT_TEMPLATES_MAX", 3)
+    gallery = embedded_client.create_gallery("g", templates.format)
+    *_, other = gallery.enrol(list("aaab"), templates[:4])
+    for write in (
+        lambda: gallery.enrol("a", templates[4]),
+        lambda: gallery.merge("b", into="a"),
+        lambda: gallery.move_enrolment(other, to="a"),
+    ):
+        with pytest.raises(veildex.LimitError, match="'a' would have 4"):
+            write()
+
+
+def test_a_suspended_face_is_not_new(gallery, templates, random):
+    gallery.enrol("barred", templates[0])
+    gallery.suspend("barred")
+    assert gallery.enrol_if_new("alias", near(random, templates[0], 20)).candidates[0].subject == "barred"

@@ -130,3 +130,53 @@ def test_a_euclidean_distance_takes_the_embeddings_length():
     assert threshold == round(2048 * 0.4 / np.pi)
     with pytest.raises(veildex.InvalidInputError, match="embedding_length="):
         UNCENTRED.threshold(euclidean_distance=0.6)
+
+
+def test_a_few_mates_do_not_veto_a_threshold(client, faces, random):
+    gallery = client.create_gallery("g", PLAIN.format, threshold=at(0.5))
+    gallery.enrol(ids(4) * 2, PLAIN.protect(np.concatenate([faces[:4], captures_of(random, faces[:4])])))
+    assert gallery.configure(threshold=at(0.98)).mates == (8, 0, 8)
+
+
+def test_a_threshold_past_the_width_is_named_as_such(staff):
+    with pytest.raises(veildex.LimitError, match="from 0 to 2,048"):
+        staff.configure(threshold=2049)
+
+
+def test_first_people_who_are_enrolled_twice_are_not_taken_for_strangers(client, faces, random):
+    gallery = client.create_gallery("g", PLAIN.format, threshold=at(0.65))
+    twice = np.concatenate([faces[:20], captures_of(random, faces[:20])])
+    assert len(gallery.enrol(ids(40), PLAIN.protect(twice))) == 40
+
+
+def test_a_new_key_has_its_threshold_checked_only_if_that_is_new_too(client, faces):
+    renewed = veildex.Protector(KEY.derive("next"), dimension=64)
+    gallery = client.create_gallery("g", PLAIN.format, threshold=at(0.1))
+    gallery.enrol(ids(150), PLAIN.protect(faces), force=True)
+    gallery.begin_renewal(renewed.format, threshold=at(0.11))
+    with pytest.raises(veildex.StateError, match="most strangers would match"):
+        gallery.renew(ids(150), renewed.protect(faces))
+    gallery.cancel_renewal()
+    gallery.begin_renewal(renewed.format)
+    assert len(gallery.renew(ids(150), renewed.protect(faces))) == 150
+
+
+def test_a_gallery_that_is_centred_is_not_told_to_centre(client, random):
+    faces = off_centre(random, 50)
+    protector = veildex.Protector(KEY, dimension=128, center=0.2 * faces.mean(axis=0))
+    gallery = client.create_gallery("g", protector.format, threshold=100)
+    assert len(gallery.enrol(ids(50), protector.protect(faces))) == 50
+
+
+@pytest.mark.parametrize(
+    ("people", "cosine", "is_centred"),
+    [(200, 0.2, True), (50, 0.2, False), (50, 0.5, True), (50, 0.999, False)],
+)
+def test_a_slight_offset_takes_many_people_to_prove_and_one_face_is_none(random, people, cosine, is_centred):
+    faces = np.sqrt(cosine) + np.sqrt(1 - cosine) * random.standard_normal((people, 128))
+    assert (veildex.Protector.fit(KEY, faces, ids(people)).center is not None) == is_centred
+
+
+def test_fit_needs_a_subject_for_each_embedding(faces):
+    with pytest.raises(veildex.InvalidInputError, match="150 embeddings, but subjects for 149"):
+        veildex.Protector.fit(KEY, faces, ids(149))
