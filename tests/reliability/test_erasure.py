@@ -2,8 +2,10 @@
 
 import shutil
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +17,8 @@ from support import Server, external, random_templates
 from veildex.calls import Call
 from veildex.v1 import gallery_pb2
 from veildex_server.engine import maintenance
+from veildex_server.storage import draft
+from veildex_server.storage.leases import Leases
 
 OLD, NEW = external(256, name="old"), external(256, name="new")
 CROWD = [f"person-{number:05d}" for number in range(3000)]
@@ -271,7 +275,8 @@ def test_a_suspension_that_was_lifted_is_erased(db, folder, random):
     ],
     ids=["calibration", "other strangers", "fixed threshold", "renewal", "drop"],
 )
-def test_kept_strangers_are_erased(db, folder, random, change):
+@pytest.mark.parametrize("removal_fails", [False, True], ids=["at once", "after a failure"])
+def test_kept_strangers_are_erased(db, folder, random, change, removal_fails):
     gallery, _ = populate(db, folder, random)
     strangers = random_templates(random, 400, OLD)
     traces = {"strangers": [row.tobytes() for row in strangers.bits]}
@@ -280,9 +285,21 @@ def test_kept_strangers_are_erased(db, folder, random, change):
     gallery.calibrate(strangers, fpir=0.01, keep_strangers=True)
     db.purge()
     assert found(folder, traces) == {"strangers"}
-    change(db, gallery, random)
-    assert found(folder, traces) == set()
+    with failing_at("commit.before_unlink") if removal_fails else nullcontext():
+        change(db, gallery, random)
     assert db.check() == []
+    if removal_fails:
+        db.close()  # which erases only if that is owed
+    assert found(folder, traces) == set()
+
+
+def test_kept_strangers_are_not_stored_in_the_order_of_their_file(db, folder, random):
+    gallery, _ = populate(db, folder, random)
+    strangers, stored = random_templates(random, 400, OLD), set()
+    for order in (np.arange(400), random.permutation(400)):
+        gallery.calibrate(strangers[order], fpir=0.01, keep_strangers=True)
+        stored.add(next(folder.glob("*.strangers")).read_bytes())
+    assert len(stored) == 1
 
 
 def test_an_erased_block_is_given_up_whoever_still_refers_to_it(db, folder, random):
@@ -317,3 +334,144 @@ def test_tiny_galleries_stay_tiny(folder, random):
     with veildex.open(folder) as db:
         db.compact()
     assert sum(path.stat().st_size for path in segment_files(folder)) == 20 * 4096
+
+
+@pytest.mark.parametrize(("seconds_later", "is_erased"), [(1700, False), (1900, True), (-60, True)])
+def test_erasure_is_due_half_a_deadline_after_the_first_deletion_or_if_the_clock_goes_back(
+    db, folder, random, monkeypatch, seconds_later, is_erased
+):
+    gallery, traces = populate(db, folder, random)
+    gallery.delete(VICTIM)
+    now = time.time() + seconds_later
+    for module in (maintenance, draft):
+        monkeypatch.setattr(module, "time", SimpleNamespace(time=lambda: now, monotonic=time.monotonic))
+    gallery.delete(CROWD[0])
+    db._transport.engine._maintenance._erase_if_due()
+    assert found(folder, traces) == (set() if is_erased else PERSONAL | BIOMETRIC)
+
+
+def test_an_enrolment_during_an_erasure_is_kept(db, random):
+    gallery = db.create_gallery("g", OLD)
+    gallery.enrol([VICTIM, "neighbour"], random_templates(random, 2, OLD))
+    gallery.delete(VICTIM)
+    with failing_at(
+        "compaction.before_swap", lambda: gallery.enrol("late", random_templates(random, 1, OLD))
+    ):
+        db.purge()
+    assert gallery.subjects() == ["late", "neighbour"]
+
+
+def test_a_deletion_during_an_erasure_is_still_owed_afterwards(db, folder, random):
+    gallery, traces = populate(db, folder, random)
+    gallery.delete(CROWD[0])
+    with failing_at("compaction.before_swap", lambda: gallery.delete(VICTIM, missing_ok=True)):
+        db.purge()
+    assert found(folder, traces) >= PERSONAL
+    db.close()
+    assert found(folder, traces) == set()
+
+
+def test_a_rewrite_that_fails_leaves_no_second_copy(db, folder, random):
+    populate(db, folder, random)[0].delete(CROWD[0])
+    for failpoint in ("compaction.before_swap", "commit.before_catalog"):
+        with failing_at(failpoint), pytest.raises(veildex.StorageError):
+            db.purge()
+        harness.assert_no_garbage(db, folder)
+
+
+def test_a_damaged_gallery_holds_up_no_other_erasure_and_is_erased_once_dropped(db, folder, random):
+    rotten = db.create_gallery("rotten", OLD, tree=True)
+    rotten.enrol(CROWD[:2500], random_templates(random, 2500, OLD))
+    db.compact()
+    ((_, segment),) = state_of(db).galleries["rotten"].segments()
+    rotten_traces = {"tree nodes": [nodes.tobytes() for nodes in segment.block.tree.nodes]}
+    rotten_block = next(folder.glob("*.block"))
+    gallery = db.create_gallery("g", OLD, tree=True)
+    gallery.enrol([*CROWD, VICTIM], random_templates(random, len(CROWD) + 1, OLD))
+    db.compact()
+    ((_, segment),) = state_of(db).galleries["g"].segments()
+    traces = {"id": [VICTIM.encode()], "tree nodes": [nodes.tobytes() for nodes in segment.block.tree.nodes]}
+    rotten.delete(CROWD[0])
+    gallery.delete(VICTIM)
+    harness.flip(rotten_block, 5000)
+    with pytest.raises(veildex.DamageError, match="erasure cannot finish"):
+        db.purge()
+    assert (found(folder, traces), found(folder, rotten_traces)) == (set(), {"tree nodes"})
+    assert str(rotten_block) not in Path("/proc/self/maps").read_text()
+    db.drop_gallery("rotten")
+    db.purge()
+    assert not rotten_block.exists() and found(folder, rotten_traces) == set()
+
+
+@pytest.mark.parametrize("by", ["opening", "purging"])
+def test_what_an_interrupted_write_left_is_removed(db, folder, random, by):
+    db.create_gallery("g", OLD).enrol("neighbour", random_templates(random, 1, OLD))
+    if by == "opening":
+        db.close()
+    (tail,) = folder.glob("*.tail")
+    leftovers = [
+        tail.name,
+        "catalog.fresh",
+        *(f"0000009999.{kind}" for kind in ("block", "tail", "strangers")),
+    ]
+    for name in leftovers:
+        with (folder / name).open("ab") as file:
+            file.write(f"left in {name}".encode())
+    traces = {name: [f"left in {name}".encode()] for name in leftovers}
+    assert found(folder, traces) == set(leftovers)
+    veildex.open(folder).close() if by == "opening" else db.purge()
+    assert found(folder, traces) == set()
+
+
+def test_rows_whose_commit_failed_are_cut_from_their_tail_at_once(db, folder, random):
+    gallery = db.create_gallery("g", OLD)
+    gallery.enrol("neighbour", random_templates(random, 1, OLD))
+    with failing_at("commit.before_catalog"), pytest.raises(veildex.StorageError):
+        gallery.enrol(VICTIM, random_templates(random, 1, OLD))
+    assert found(folder, {"id": [VICTIM.encode()]}) == set()
+
+
+def test_one_who_was_refused_leaves_no_trace_beside_those_admitted(db, folder, random):
+    gallery, faces = db.create_gallery("g", OLD, threshold=30), random_templates(random, 2, OLD)
+    gallery.enrol("known", faces[0])
+    gallery.enrol_if_new_many([VICTIM, "new"], faces, groups=[[GROUP], ["day"]])
+    assert found(folder, {"id": [VICTIM.encode()], "group": [GROUP.encode()]}) == set()
+
+
+def test_a_request_id_is_not_stored_as_it_was_given(db, folder, random):
+    db.create_gallery("g", OLD).enrol("a", random_templates(random, 1, OLD), request_id=VICTIM)
+    assert found(folder, {"id": [VICTIM.encode()]}) == set()
+
+
+def test_a_file_is_given_up_when_every_earlier_reader_is_done():
+    leases, released, readers = Leases(), [], []
+    for name in ("first", "second", "third"):
+        readers.append(leases.take())
+        leases.retire([SimpleNamespace(release=lambda name=name: released.append(name))])
+    leases.give_back(readers[1])
+    assert released == [] and not leases.wait_for_readers(0)
+    leases.give_back(readers[0])
+    assert released == ["first", "second"] and not leases.wait_for_readers(0)
+    leases.give_back(readers[2])
+    assert released == ["first", "second", "third"] and leases.wait_for_readers(0)
+
+
+def test_a_purge_goes_on_waiting_until_the_last_reader_is_done():
+    """The readers finish while it waits, which here takes no second thread."""
+
+    def wait_while_finishing(finishing):
+        leases, readers = Leases(), []
+        for _ in range(2):
+            readers.append(leases.take())
+            leases.retire([])
+
+        def wait(event, timeout_s):
+            for reader in readers[:finishing]:
+                leases.give_back(reader)
+            return event.is_set()
+
+        for reader in readers:
+            reader.drained.wait = partial(wait, reader.drained)
+        return leases.wait_for_readers(60)
+
+    assert [wait_while_finishing(count) for count in (1, 2)] == [False, True]

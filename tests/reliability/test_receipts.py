@@ -63,3 +63,15 @@ def test_a_damaged_archive_is_named_and_can_be_removed(folder, first_answers):
     (folder / "requests.sqlite").unlink()
     with veildex.open(folder) as db:
         assert enrol(db.gallery("g"), 0) and db.check() == []
+
+
+def test_the_scheduled_check_drops_expired_receipts_from_the_catalog(folder, no_background, monkeypatch):
+    with veildex.open(folder) as db:
+        engine = db._transport.engine
+        enrol(db.create_gallery("g", format_of("key")), 0)
+        monkeypatch.setattr(engine._maintenance, "_scrub_interval_s", -1)
+        engine._maintenance._scrub_if_due()
+        assert list(engine._store._receipt_records())
+        monkeypatch.setattr(receipts, "LIFE_S", -1)
+        engine._maintenance._scrub_if_due()
+        assert not list(engine._store._receipt_records())
