@@ -16,6 +16,7 @@ from support import Server, near, random_templates
 from veildex import wire
 from veildex.v1 import gallery_pb2 as pb
 from veildex.v1 import token_pb2
+from veildex_server.rpc.guard import Call, Method
 from veildex_server.rpc.policy import POLICIES
 from veildex_tools.cli import veildex as command
 
@@ -68,6 +69,21 @@ def test_every_method_against_every_role_and_no_token(site):
     assert site.admin.gallery("café").info().subjects == 4
 
 
+def test_a_method_that_has_no_policy_is_open_to_nobody(monkeypatch):
+    monkeypatch.delitem(POLICIES, "Export")
+    assert Method(METHODS["Export"]).policy.views == {}
+
+
+def test_a_secret_counts_only_as_a_bearer_token(site):
+    with grpc.insecure_channel(site.server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        call = channel.stream_stream("/veildex.v1.GalleryService/ListGalleries")
+        codes = [
+            ending(call(iter([b""]), 60, [("authorization", f"{scheme} {site.server.token}")]))
+            for scheme in ("bearer", "Digest")
+        ]
+    assert codes == ["OK", "UNAUTHENTICATED"]
+
+
 def test_every_write_that_the_client_retries_has_a_request_id():
     writes = [each for each in wire.SERVICES[0].methods if POLICIES[each.name].writes]
     without = {each.name for each in writes if "request_id" not in each.input_type.fields_by_name}
@@ -97,6 +113,45 @@ def test_scope_holds_for_each_message_of_a_stream(site):
         ]
         assert ending(start("DeleteSubjects", parts, site.tokens["enrol"])) == "PERMISSION_DENIED"
     assert all(site.admin.gallery(name).subject("alice") for name in names)
+
+
+def test_a_scoped_token_must_name_its_gallery_in_each_search_and_first_message(site):
+    with bare(site.server) as start:
+        call = start(
+            "SearchStream", [query(name, site.faces[0]) for name in ("café", "")], site.tokens["search"]
+        )
+        assert next(call)
+        assert ending(call) == "PERMISSION_DENIED"
+        assert ending(start("GetGallery", [b""], site.tokens["search"])) == "PERMISSION_DENIED"
+
+
+def test_a_rotated_token_keeps_its_role_scope_and_rate(site):
+    site.admin.create_token("kiosk", "identify", galleries="café", probes_per_s=7)
+    with site.server.connect(token=site.admin.rotate_token("kiosk")) as client:
+        assert client.galleries() == ["café"]
+    [kiosk] = (each for each in site.admin.tokens() if each.name == "kiosk")
+    assert (kiosk.role, kiosk.probes_per_s) == ("identify", 7)
+
+
+def test_a_scoped_administrator_is_no_successor_to_the_first(embedded_client, tmp_path):
+    embedded_client.create_token("local", "admin", galleries="g")
+    with pytest.raises(veildex.StateError, match="last token that can manage"):
+        embedded_client.revoke_token("admin")
+    embedded_client.create_token("successor", "admin")
+    assert (tmp_path / "data" / "admin.token").exists()
+    embedded_client.revoke_token("admin")
+    assert not (tmp_path / "data" / "admin.token").exists()
+
+
+def test_the_check_that_waiting_work_makes_fails_once_its_token_is_revoked(embedded_client):
+    tokens = embedded_client._transport._tokens
+    call = Call.__new__(Call)
+    call.token = tokens.authenticate(f"Bearer {embedded_client.create_token('desk', 'enrol')}")
+    call.is_abandoned = False
+    call.check()
+    embedded_client.revoke_token("desk")
+    with pytest.raises(veildex.AuthenticationError, match="revoked"):
+        call.check()
 
 
 def test_identify_gets_a_decision_and_nothing_else(site):
@@ -240,6 +295,8 @@ def test_the_audit_log_names_enrolments_and_never_subjects(site, random):
         ids = gallery.enrol([f"person-{row}" for row in range(1500)], faces)
         gallery.identify(near(random, faces[7], 5))
         gallery.identify_many(faces[2:4])
+        gallery.verify("person-3", faces[3])
+        gallery.subject("person-4")
         gallery.suspend("person-5")
         with pytest.raises(veildex.SubjectNotFoundError):
             gallery.delete("person-8", "person-unknown")
@@ -253,6 +310,8 @@ def test_the_audit_log_names_enrolments_and_never_subjects(site, random):
     assert [(each["method"], each["code"], each.get("enrolments")) for each in records[2:]] == [
         ("Identify", "OK", [ids[7]]),
         ("IdentifyStream", "OK", ids[2:4]),
+        ("Verify", "OK", [ids[3]]),
+        ("GetSubject", "OK", [ids[4]]),
         ("UpdateSubject", "OK", [ids[5]]),
         ("DeleteSubjects", "NOT_FOUND", None),
         ("DeleteSubjects", "OK", [ids[9]]),
