@@ -107,6 +107,12 @@ def test_a_euclidean_tolerance_is_refused_as_a_cosine_and_works_as_itself(run, m
     assert f"is {threshold}, and was {threshold}" in said and "0 of 10 sampled subjects" in said
 
 
+def test_a_few_dozen_people_are_enough_to_centre_on(run, random):
+    save("dlib.npz", off_centre(random, 30))
+    run("enrol staff dlib.npz --key a.key --create --cosine-similarity 0.92")
+    assert info(run)["centered"]
+
+
 def test_an_offset_among_too_few_people_is_refused(run, random):
     save("dlib.npz", off_centre(random, 4))
     line = "enrol staff dlib.npz --key a.key --create --euclidean-distance 0.6"

@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import beta, binom
 
 import veildex
-from operations.tools import eventually
+from operations.tools import eventually, metric
 from support import external, ids, near, random_templates, unpack
 from veildex_server.engine.calibration import upper_bound
 
@@ -135,6 +135,15 @@ def test_calibration_is_due_from_twofold_growth(gallery, templates, random):
     assert "from 200 to 400 templates" in gallery.info().calibration_due
     gallery.calibrate(templates, fpir=0.01)
     assert not gallery.info().calibration_due
+
+
+def test_a_metric_says_that_calibration_is_due(grpc_client, shared_server, templates, random):
+    gallery = grpc_client.create_gallery("staff", external())
+    grow(gallery, random, 200)
+    gallery.calibrate(templates, fpir=0.01)
+    assert metric(shared_server, "veildex_gallery_calibration_due", gallery="staff") == 0
+    grow(gallery, random, 200)
+    assert metric(shared_server, "veildex_gallery_calibration_due", gallery="staff") == 1
 
 
 def test_kept_strangers_measure_again_in_the_background(gallery, templates, random):

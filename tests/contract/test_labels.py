@@ -154,3 +154,9 @@ def test_a_renewal_adds_to_the_new_templates_without_comparing_with_them(staff, 
     staff.renew(ids(200), NEW.protect(faces))
     staff.renew("s0", NEW.protect(faces[1]))
     assert len(staff.subject("s0").enrolments) == 2
+
+
+def test_a_tenth_swapped_is_refused_though_no_one_new_capture_proves_it(staff, faces, random):
+    staff.begin_renewal(NEW.format)
+    with pytest.raises(veildex.StateError, match="as somebody else did"):
+        staff.renew(ids(200), NEW.protect(captures_of(random, swapped(faces, *range(20)))))

@@ -201,10 +201,10 @@ def test_a_face_stays_suspended_though_its_former_subject_was_resumed(site):
 
 
 def test_only_writes_that_were_made_after_the_backup_count(site):
-    for _ in range(2):
-        site.gallery.delete("s0", request_id="once")
     with pytest.raises(veildex.SubjectNotFoundError):
         site.gallery.delete("nobody")
+    for _ in range(2):
+        site.gallery.delete("s0", request_id="once")
     assert site.restore().later_writes == 1
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from veildex import KeyRing
 from veildex.errors import EmbeddingError, FormatMismatchError, InvalidInputError
 from veildex.protection import SCHEMES, Key, Protector, Scheme, fuse
 from veildex.templates import TemplateFormat, Templates
@@ -244,6 +245,13 @@ def test_a_plug_in_is_recorded_rebuilt_and_checked():
     assert Protector.for_format(KEY, format, scheme=Flipped).format == format
     with pytest.raises(InvalidInputError, match="from 0 to 1"):
         make(Flipped, top=2).protect(ROWS)
+
+
+def test_a_ring_made_from_the_key_probes_a_gallery_of_a_plug_in(embedded_client):
+    protector = make(Flipped)
+    gallery = embedded_client.create_gallery("g", protector.format, threshold=5)
+    gallery.enrol(["a", "b"], protector.protect(ROWS[:2]))
+    assert gallery.identify(KeyRing(KEY).probe(ROWS[1])).match.subject == "b"
 
 
 def test_fused_distances_add_up():
