@@ -3,7 +3,6 @@
 import shutil
 import time
 from contextlib import closing, nullcontext
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +17,6 @@ from veildex.calls import Call
 from veildex.v1 import gallery_pb2
 from veildex_server.engine import maintenance
 from veildex_server.storage import draft
-from veildex_server.storage.leases import Leases
 
 OLD, NEW = external(256, name="old"), external(256, name="new")
 CROWD = [f"person-{number:05d}" for number in range(3000)]
@@ -220,7 +218,10 @@ def test_an_error_in_hand_does_not_hold_up_a_purge(db, folder, random, monkeypat
 
 
 def test_a_suspension_rewrites_no_block_and_a_later_deletion_still_does(db, folder, random):
-    gallery, traces = populate(db, folder, random)
+    gallery, templates = db.create_gallery("g", OLD), random_templates(random, len(CROWD) + 1, OLD)
+    gallery.enrol([VICTIM, *CROWD], templates)
+    traces = {"id": [VICTIM.encode()], "row in a block": [templates.bits[0].tobytes()]}
+    assert found(folder, traces) == set(traces)
     blocks = list(folder.glob("*.block"))
     for change in (gallery.suspend, gallery.resume, gallery.suspend):
         change(VICTIM)
@@ -373,7 +374,7 @@ def test_a_deletion_during_an_erasure_is_still_owed_afterwards(db, folder, rando
 
 def test_a_rewrite_that_fails_leaves_no_second_copy(db, folder, random):
     populate(db, folder, random)[0].delete(CROWD[0])
-    for failpoint in ("compaction.before_swap", "commit.before_catalog"):
+    for failpoint in ("compaction.before_swap", "commit.before_catalog", "catalog.before_rename"):
         with failing_at(failpoint), pytest.raises(veildex.StorageError):
             db.purge()
         harness.assert_no_garbage(db, folder)
@@ -383,8 +384,8 @@ def test_a_damaged_gallery_holds_up_no_other_erasure_and_is_erased_once_dropped(
     rotten = db.create_gallery("rotten", OLD, tree=True)
     rotten.enrol(CROWD[:2500], random_templates(random, 2500, OLD))
     db.compact()
-    ((_, segment),) = state_of(db).galleries["rotten"].segments()
-    rotten_traces = {"tree nodes": [nodes.tobytes() for nodes in segment.block.tree.nodes]}
+    ((_, rotten_segment),) = state_of(db).galleries["rotten"].segments()
+    rotten_traces = {"tree nodes": [nodes.tobytes() for nodes in rotten_segment.block.tree.nodes]}
     rotten_block = next(folder.glob("*.block"))
     gallery = db.create_gallery("g", OLD, tree=True)
     gallery.enrol([*CROWD, VICTIM], random_templates(random, len(CROWD) + 1, OLD))
@@ -443,35 +444,17 @@ def test_a_request_id_is_not_stored_as_it_was_given(db, folder, random):
     assert found(folder, {"id": [VICTIM.encode()]}) == set()
 
 
-def test_a_file_is_given_up_when_every_earlier_reader_is_done():
-    leases, released, readers = Leases(), [], []
-    for name in ("first", "second", "third"):
-        readers.append(leases.take())
-        leases.retire([SimpleNamespace(release=lambda name=name: released.append(name))])
-    leases.give_back(readers[1])
-    assert released == [] and not leases.wait_for_readers(0)
-    leases.give_back(readers[0])
-    assert released == ["first", "second"] and not leases.wait_for_readers(0)
-    leases.give_back(readers[2])
-    assert released == ["first", "second", "third"] and leases.wait_for_readers(0)
+def test_a_merged_id_is_erased_though_every_dead_row_has_a_live_copy(db, folder, random):
+    gallery = db.create_gallery("g", OLD)
+    gallery.enrol([*CROWD, VICTIM], random_templates(random, len(CROWD) + 1, OLD))
+    gallery.suspend(CROWD[0])
+    gallery.merge(VICTIM, into=CROWD[0])
+    db.purge()
+    assert found(folder, {"id": [VICTIM.encode()]}) == set()
 
 
-def test_a_purge_goes_on_waiting_until_the_last_reader_is_done():
-    """The readers finish while it waits, which here takes no second thread."""
-
-    def wait_while_finishing(finishing):
-        leases, readers = Leases(), []
-        for _ in range(2):
-            readers.append(leases.take())
-            leases.retire([])
-
-        def wait(event, timeout_s):
-            for reader in readers[:finishing]:
-                leases.give_back(reader)
-            return event.is_set()
-
-        for reader in readers:
-            reader.drained.wait = partial(wait, reader.drained)
-        return leases.wait_for_readers(60)
-
-    assert [wait_while_finishing(count) for count in (1, 2)] == [False, True]
+def test_strangers_whose_commit_failed_are_not_kept(db, folder, random):
+    gallery, _ = populate(db, folder, random)
+    with failing_at("commit.before_catalog"), pytest.raises(veildex.StorageError):
+        gallery.calibrate(random_templates(random, 400, OLD), fpir=0.01, keep_strangers=True)
+    assert not list(folder.glob("*.strangers"))

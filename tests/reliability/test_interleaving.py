@@ -19,6 +19,7 @@ OLD, NEW = external(name="old"), external(name="new")
 @pytest.fixture
 def db(folder, no_background, monkeypatch):
     monkeypatch.setattr(recalibration.Recalibration, "_run", lambda self: None)
+    monkeypatch.setattr("veildex_server.engine.writer._GROUP_S_MAX", 3600)  # All who wait share a commit.
     with veildex.open(folder) as db:
         yield db
 
@@ -160,3 +161,9 @@ def test_enrolments_that_wait_together_keep_their_own_gallery_and_options(db, ga
         lambda: gallery.enrol("s0", faces[102], groups="day", keep_groups=True),
     )
     assert other.subjects() == ["a"] and gallery.subject("s0").groups == ["banned", "day"]
+
+
+def test_a_block_that_is_dropped_in_the_commit_that_adds_it_is_removed(db, folder, random):
+    gallery, faces = db.create_gallery("g", OLD), random_templates(random, 3000, OLD)
+    in_one_commit(db, lambda: gallery.enrol(ids(3000), faces), lambda: db.drop_gallery("g"))
+    assert not list(folder.glob("*.block"))
