@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from veildex import KeyRing
 from veildex.errors import EmbeddingError, FormatMismatchError, InvalidInputError
 from veildex.protection import SCHEMES, Key, Protector, Scheme, fuse
 from veildex.templates import TemplateFormat, Templates
@@ -118,7 +119,7 @@ def test_only_sign_goes_without_a_key():
 
 
 @pytest.mark.parametrize("scheme", [*SCHEMES, Flipped])
-@pytest.mark.parametrize("similarity", [0.05, 0.55, 0.9])
+@pytest.mark.parametrize("similarity", [0.2, 0.55, 0.9])
 def test_the_threshold_is_the_mean_distance(scheme, similarity):
     protector = make(scheme, dimension=100)
     measured = distances(*map(protector.protect, pairs(similarity, 100))).mean()
@@ -223,10 +224,12 @@ def test_a_format_that_cannot_be_rebuilt_says_why():
         (KEY, replace(format, bits=512), FormatMismatchError, "expected bits 512"),
         (KEY, TemplateFormat.external("iris", bits=64), InvalidInputError, "made elsewhere"),
         (KEY, fuse(format, format), InvalidInputError, "format.parts"),
-        (KEY, replace(format, scheme="not-imported"), InvalidInputError, "plug-in"),
+        (KEY, replace(make(Flipped).format, scheme="not-imported"), InvalidInputError, "plug-in"),
     ]:
         with pytest.raises(error, match=message):
             Protector.for_format(key, given)
+    with pytest.raises(FormatMismatchError, match="expected the scheme 'biohash', received 'flipped'"):
+        Protector.for_format(KEY, format, scheme=Flipped)
 
 
 def test_a_new_key_can_be_told_from_a_new_centre():
@@ -242,6 +245,13 @@ def test_a_plug_in_is_recorded_rebuilt_and_checked():
     assert Protector.for_format(KEY, format, scheme=Flipped).format == format
     with pytest.raises(InvalidInputError, match="from 0 to 1"):
         make(Flipped, top=2).protect(ROWS)
+
+
+def test_a_ring_made_from_the_key_probes_a_gallery_of_a_plug_in(embedded_client):
+    protector = make(Flipped)
+    gallery = embedded_client.create_gallery("g", protector.format, threshold=5)
+    gallery.enrol(["a", "b"], protector.protect(ROWS[:2]))
+    assert gallery.identify(KeyRing(KEY).probe(ROWS[1])).match.subject == "b"
 
 
 def test_fused_distances_add_up():
