@@ -213,10 +213,9 @@ def test_bad_messages_are_refused_with_no_detail_and_no_effect(site):
         assert ending(start("DropGallery", [], site.server.token)) == "INVALID_ARGUMENT"
         assert ending(start("/grpc.health.v1.Health/Check", [b"\x0a\xff"], None)) == "INVALID_ARGUMENT"
         whole = pb.DeleteSubjectsRequest(gallery="café", subjects=["alice"], total_rows=1)
-        assert (
-            ending(start("DeleteSubjects", [whole, bytes(5 << 20)], site.server.token))
-            == "RESOURCE_EXHAUSTED"
-        )
+        for _ in range(20):  # The end of the stream races with the news of its failure.
+            too_long = start("DeleteSubjects", [whole, bytes(5 << 20)], site.server.token)
+            assert ending(too_long) == "RESOURCE_EXHAUSTED"
     assert site.admin.gallery("café").subject("alice")
     assert {
         json.loads(line)["level"] for line in site.server.log.read_text().splitlines() if line[0] == "{"

@@ -136,6 +136,9 @@ class Engine:
 
     # Enrolment
 
+    def require_room_to_write(self) -> None:
+        self._writer.require_room()
+
     def stage_rows(self, name: str, options: EnrolOptions) -> StagedRows:
         """Add batches to this, pass it to `enrol`, and close it."""
         formats = enrolment.live_formats(self._store.state.gallery(name), options.mode)

@@ -65,6 +65,10 @@ class Writer:
     def waiting(self) -> int:
         return len(self._queue)
 
+    def require_room(self) -> None:
+        if self.waiting >= WAITING_MAX:
+            raise OverloadedError(f"{WAITING_MAX} writes are waiting already; try again later")
+
     def write(self, change: Change, gallery: str = "", request: Request | None = None) -> Effect:
         """Return once the change is durable and visible, or was so already under this request id."""
         return self._submit(_Job(change, gallery, request)).result()
@@ -91,8 +95,8 @@ class Writer:
         self._thread.join()
 
     def _submit(self, job: _Job) -> Future[Effect]:
-        if job.request and self.waiting >= WAITING_MAX:
-            raise OverloadedError(f"{WAITING_MAX} writes are waiting already; try again later")
+        if job.request:
+            self.require_room()
         self._enqueue(job)
         return job.outcome
 

@@ -44,6 +44,10 @@ class Connection:
             self._read_allowance_s = min(left_s, self._read_timeout_s)
         return data  # type: ignore[no-any-return]
 
+    async def require_clean_end(self) -> None:
+        """gRPC reads a stream that has failed as one that has ended. Sending the headers tells them apart."""
+        await self._context.send_initial_metadata(())
+
     async def write(self, data: bytes, *, paced: bool = False) -> None:
         self.deadline = deadline = time.monotonic() + self._write_allowance_s
         await self._context.write(data)

@@ -111,6 +111,8 @@ class Handlers:
                 else:
                     await self._in_queue(call, partial(upload.add, request))
                 request = await self._next_request(call)
+            self._engine.require_room_to_write()  # gRPC's clients retry only a refusal that has no headers.
+            await call.connection.require_clean_end()
             if begun := upload.begin():
                 pending = Pending[list[Any]](call.abandon)
                 begun.add_done_callback(lambda done: pending.settle(lambda: upload.responses(done.result())))
