@@ -170,3 +170,18 @@ def test_sweep_has_a_case_for_each_everyday_command():
 def test_a_bad_pattern_is_refused():
     result = CliRunner().invoke(veildex, ["bench", "--suite", "sweep", "--only", "("])
     assert result.exit_code == 2 and "expected a regular expression" in result.stderr
+
+
+def test_the_headline_holds_both_sides_to_their_own_mates():
+    peers()
+    rows = bench("--suite", "headline", "--size", 600, "--bits", 256, "--easy")
+    for shape in ("single", "in batches"):
+        raced = table(rows, f"From an embedding to an answer, {shape}")
+        assert {"veildex fast", "veildex exact", "FAISS float flat"} < raced.keys()
+        assert all(row["kept"] >= 0.99 and row["mates_found"] > 0.9 for row in raced.values())
+
+
+def test_every_exact_shape_is_raced():
+    peers()
+    raced = table(bench("--suite", "exact", "--size", 300), "Exact search")
+    assert len(raced) == 6 and all(row["top 100, batched"] > 0 for row in raced.values())

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
 
-from veildex_tools.bench import headline, report, search, sweep, targets, write
+from veildex_tools.bench import exact, headline, report, search, sweep, targets, write
 from veildex_tools.bench.report import Row, note
 from veildex_tools.bench.stage import Settings, Stage
 
@@ -27,6 +27,7 @@ def _dedupe(stage: Stage) -> list[Row]:
 
 SUITES: dict[str, Callable[[Stage], Iterable[Row]]] = {
     "headline": headline.run,
+    "exact": exact.run,
     "search": search.run,
     "write": write.run,
     "sweep": sweep.run,

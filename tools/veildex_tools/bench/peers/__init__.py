@@ -27,7 +27,8 @@ class Peer(NamedTuple):
     build_s: float
     size_bytes: int
     # From a threshold, or None for the k nearest, the probes in a call and the threads: equivalent calls.
-    calls: Callable[[int | None, int, int], list[Method]] | None = None
+    # FAISS flat also takes k.
+    calls: Callable[..., list[Method]] | None = None
     # Of an approximate index, from a threshold: its settings, from the quickest to the most thorough.
     ladder: Callable[[int], Iterable[Method]] | None = None
 

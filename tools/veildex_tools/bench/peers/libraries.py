@@ -52,7 +52,7 @@ def cached_index(stage: Stage, work: Workload, recipe: str, build: Callable[[], 
 
 def _faiss_call(
     name: str, setting: str, index: Any, work: Workload, threshold: int | None, batch: int, threads: int,
-    *, ranged: bool = False, **tuning: Any,
+    *, k: int = K, ranged: bool = False, **tuning: Any,
 ) -> Method:  # fmt: skip
     import faiss
 
@@ -63,7 +63,7 @@ def _faiss_call(
         for knob, value in tuning.items():
             setattr(tuned, knob, value)
         # The radius of FAISS is exclusive.
-        return index.range_search(probes, (threshold or 0) + 1) if ranged else index.search(probes, K)
+        return index.range_search(probes, (threshold or 0) + 1) if ranged else index.search(probes, k)
 
     def read(answer: Any) -> list[Found]:
         columns = [np.split(each, answer[0][1:-1].astype(int)) for each in answer[1:]] if ranged else answer
@@ -78,13 +78,13 @@ def _faiss_flat(stage: Stage, work: Workload) -> Iterator[Peer]:
     index = faiss.IndexBinaryFlat(8 * work.format.row_bytes)
     seconds = timed(index.add, work.templates.bits).seconds
 
-    def calls(threshold: int | None, batch: int, threads: int) -> list[Method]:
+    def calls(threshold: int | None, batch: int, threads: int, k: int = K) -> list[Method]:
         ways: dict[str, Any] = {"search": {"use_heap": True}, "search by counting": {"use_heap": False}}
         ways |= {} if threshold is None else {"range_search": {"ranged": True}}
         # FAISS divides the work by probes, so for one probe more threads may only cost it time.
         return [
             _faiss_call(
-                "FAISS flat", f"{way}, threads {used}", index, work, threshold, batch, used, **options
+                "FAISS flat", f"{way}, threads {used}", index, work, threshold, batch, used, k=k, **options
             )
             for used in sorted({threads, threads if batch > 1 else 1})
             for way, options in ways.items()
