@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import time
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
@@ -23,7 +22,6 @@ def site(client, request, tmp_path, random):
     gallery, faces = client.create_gallery("staff", OLD, threshold=60), random_templates(random, 24, OLD)
     gallery.enrol(ids(12) * 2, faces)
     gallery.suspend("s11")
-    time.sleep(0.002)  # A write in the backup's own millisecond is repeated too, in case it came later.
     client.backup(tmp_path / "backup")
 
     def restore(name="restored", **options):
@@ -208,7 +206,7 @@ def test_only_writes_that_were_made_after_the_backup_count(site):
     assert site.restore().later_writes == 1
 
 
-def test_the_logs_of_several_folders_and_days_are_read_in_order_of_time(site):
+def test_the_logs_of_several_folders_and_days_are_read_in_the_order_of_the_writes(site):
     def write_log(folder, day, *lines):
         (site.folder / folder).mkdir(exist_ok=True)
         (site.folder / folder / f"audit-{day}.jsonl").write_text("\n".join(lines))
@@ -225,10 +223,26 @@ def test_the_logs_of_several_folders_and_days_are_read_in_order_of_time(site):
         for field in ("suspended", "resumed", "deleted")
     )
     cut_short_by_a_crash = line(deletion, "2090-01-01T12:00:00.000Z")[:-1]
-    write_log("first", "2090-01-01", line(suspension, "2090-01-01T11:00:00.000Z"), cut_short_by_a_crash)
-    write_log("second", "2090-01-01", line(resumption, "2090-01-01T10:00:00.000Z"))
+    write_log("first", "2090-01-01", line(resumption, "2090-01-01T11:00:00.000Z"), cut_short_by_a_crash)
+    write_log("second", "2090-01-02", line(suspension, "2090-01-02T10:00:00.000Z"))
     [staff] = site.restore(audit_folder=[site.folder / "first", site.folder / "second"]).galleries
-    assert (staff.suspended, staff.deleted) == (["s1"], [])
+    assert (staff.suspended, staff.deleted) == ([], [])
+    assert staff.resumed == ["s1"]
+
+
+def test_a_retry_stands_in_for_a_line_that_a_crash_lost(site):
+    site.gallery.suspend("s1", request_id="first")
+    site.gallery.resume("s1")
+    site.gallery.delete("s2", request_id="second")
+    site.gallery.suspend("s1", request_id="first")
+    site.gallery.delete("s2", request_id="second")
+    (log := site.folder / "log").mkdir()
+    for path in site.log.glob("audit-*"):
+        lines = path.read_text().splitlines(keepends=True)
+        (log / path.name).write_text("".join(x for x in lines if '"deleted"' not in x or '"repeated"' in x))
+    report = site.restore(audit_folder=log)
+    [staff] = report.galleries
+    assert (staff.deleted, staff.suspended, staff.resumed, report.later_writes) == (["s2"], [], ["s1"], 3)
 
 
 def test_an_id_is_not_given_again_under_a_clock_that_is_wrong(site, random, monkeypatch):

@@ -7,6 +7,7 @@ import threading
 import urllib.error
 import urllib.request
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import grpc
@@ -214,3 +215,23 @@ def test_a_server_whose_calls_are_stuck_is_not_healthy(tmp_path):
         finally:
             flag.unlink()
         eventually(lambda: health() == 200)
+
+
+def test_a_full_queue_of_enrolments_does_not_refuse_a_suspension(tmp_path):
+    with veildex.open(tmp_path / "data") as db, ThreadPoolExecutor(260) as pool:
+        gallery, writer = db.create_gallery("g", FORMAT), db._transport.engine._writer
+        gallery.enrol("barred", FACES[0])
+        is_held, may_go_on = threading.Event(), threading.Event()
+        pool.submit(writer.between_commits, lambda: (is_held.set(), may_go_on.wait()))
+        try:
+            is_held.wait()
+            enrolments = [pool.submit(gallery.enrol, str(row), FACES[row]) for row in range(256)]
+            eventually(lambda: writer.waiting == 256)
+            with pytest.raises(veildex.OverloadedError):
+                gallery.enrol("one too many", FACES[300])
+            suspension = pool.submit(gallery.suspend, "barred")
+            eventually(lambda: writer.waiting == 257 or suspension.done())
+        finally:
+            may_go_on.set()
+        suspension.result()
+        assert gallery.subject("barred").suspended and all(each.result() for each in enrolments)

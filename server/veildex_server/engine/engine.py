@@ -4,7 +4,6 @@ Any thread may call any method. Gallery names and subject ids arrive normalised.
 a snapshot while it runs, and one that writes hands a change to the writer and returns once it is durable.
 """
 
-import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
@@ -136,8 +135,8 @@ class Engine:
 
     # Enrolment
 
-    def require_room_to_write(self) -> None:
-        self._writer.require_room()
+    def require_room_for_enrolment(self) -> None:
+        self._writer.require_room_for_enrolment()
 
     def stage_rows(self, name: str, options: EnrolOptions) -> StagedRows:
         """Add batches to this, pass it to `enrol`, and close it."""
@@ -323,7 +322,7 @@ class Engine:
 
     def backup(self, *, skip_damaged: bool) -> Generator[list[str] | bytes]:
         """The names of the galleries that are left out, and then the bytes of the file."""
-        made_at = time.time()  # before the snapshot, so that no later write is taken for an earlier one
+        made_at = self._writer.settled_until  # before the snapshot, or a later write could pass for earlier
         with self._store.snapshot() as state:
             missing = backup.damaged_galleries(state) if skip_damaged else []
             yield missing

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from veildex.errors import DamageError, DeadlineError, StorageError, VeildexError
+from veildex.errors import DamageError, DeadlineError, StorageError
 from veildex_server.engine import compaction
 from veildex_server.engine.values import CallerCheck
 from veildex_server.engine.writer import Writer
@@ -71,7 +71,7 @@ class Maintenance:
                 except Exception as error:
                     not_before[job] = time.monotonic() + _RETRY_S
                     # Only our own storage errors are known to name no subject.
-                    cause = error if isinstance(error, VeildexError) else type(error).__name__
+                    cause = error if isinstance(error, StorageError) else type(error).__name__
                     _log.error("background work failed: %s", str(cause))
             if not busy and not self._stopping.is_set():
                 self._wake.wait(min(_TICK_S, self._erasure_deadline_s / 4))

@@ -2,9 +2,13 @@
 
 A request id belongs to one gallery, from its creation until it is dropped. The drop's own receipt is filed
 under the bare name, so that sending the drop again spares a new gallery of that name.
+
+A receipt also keeps what a restore must repeat. A crash just after a commit loses the write's audit line,
+and the line of the client's second try then stands in for it.
 """
 
 import hashlib
+import json
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +21,10 @@ from veildex_server.storage.state import Gallery
 from veildex_server.storage.store import Store
 
 _FINGERPRINT_BYTES = 4  # enough to tell two requests apart, and too few to rebuild anything from
+_SIZE_BYTES = 4
+_KEPT_IDS_MAX = 4096
+_KEPT_VALUES = ("made_at", "gallery_id", "renewing", "threshold")
+_KEPT_IDS = ("about", "deleted", "suspended", "resumed", "regrouped", "succeeded", "successors")
 
 
 def _scopes(gallery: Gallery | None, name: str) -> list[str]:
@@ -50,6 +58,25 @@ def _unpack(data: bytes) -> Ints:
     return numbers
 
 
+def _encode(effect: Effect) -> bytes:
+    answer = _pack(effect.answer)
+    sized_answer = len(answer).to_bytes(_SIZE_BYTES, "little") + answer
+    ids = {name: each for name in _KEPT_IDS if (each := getattr(effect, name)) is not None and len(each)}
+    only_adds = ids.keys() == {"about"} and len(effect.answer)
+    if only_adds or any(len(each) > _KEPT_IDS_MAX for each in ids.values()):
+        return sized_answer
+    kept = {name: getattr(effect, name) for name in _KEPT_VALUES}
+    return sized_answer + json.dumps(kept | {name: each.tolist() for name, each in ids.items()}).encode()
+
+
+def _decode(data: bytes) -> Effect:
+    answer_end = _SIZE_BYTES + int.from_bytes(data[:_SIZE_BYTES], "little")
+    effect = Effect(_unpack(data[_SIZE_BYTES:answer_end]), repeated=True)
+    for name, value in json.loads(data[answer_end:] or b"{}").items():
+        setattr(effect, name, np.array(value, np.int64) if name in _KEPT_IDS else value)
+    return effect
+
+
 def repeats(
     store: Store,
     uncommitted: Sequence[Draft],
@@ -67,7 +94,9 @@ def repeats(
     for key, receipt in receipts.items():
         scope, request = by_key[key]
         if receipt.startswith(_fingerprint(request)):
-            answers[request] = Effect(_unpack(receipt[_FINGERPRINT_BYTES:]), repeated=True)
+            body = receipt[_FINGERPRINT_BYTES:]
+            is_format_1 = not scope  # It kept the answer alone.
+            answers[request] = Effect(_unpack(body), repeated=True) if is_format_1 else _decode(body)
         elif scope in (scopes[0], ""):
             raise InvalidInputError("this request id was used for a different write; give each write its own")
     return answers
@@ -76,6 +105,4 @@ def repeats(
 def file_receipt(draft: Draft, gallery: Gallery | None, name: str, request: Request, effect: Effect) -> None:
     """`gallery` is as the write has left it."""
     if request.id:
-        draft.receipts[_key(_scopes(gallery, name)[0], request)] = _fingerprint(request) + _pack(
-            effect.answer
-        )
+        draft.receipts[_key(_scopes(gallery, name)[0], request)] = _fingerprint(request) + _encode(effect)

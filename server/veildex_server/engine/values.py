@@ -106,9 +106,10 @@ class Request(NamedTuple):
 class Effect:
     """What a write did, by enrolment id. The audit log keeps this, so that a restore can repeat it."""
 
-    # What the caller is told. It is all that a repeat of the request gets back.
+    # What the caller is told.
     answer: Ints = field(default_factory=lambda: NO_IDS)
     repeated: bool = False
+    made_at: float | None = None  # in Unix seconds, rising in the order of the commits
     renewing: bool = False  # It swapped templates of the old format for the new.
     gallery_id: str = ""
     threshold: int | None = None  # that was set

@@ -19,7 +19,8 @@ from veildex_server.storage.draft import Draft
 from veildex_server.storage.state import State
 from veildex_server.storage.store import Store
 
-WAITING_MAX = 256
+_ENROLMENTS_WAITING_MAX = 256
+_TICK_S = 1e-6  # between the times of two writes, at least
 _GROUP_S_MAX = 0.05  # A group that has taken this long commits without waiting to take in more.
 _GATHER_S_MAX = 0.01
 _GATHERED_MAX = 64
@@ -57,6 +58,8 @@ class Writer:
         self._queue: deque[_Job | _Exclusive] = deque()
         self._arrival = threading.Condition()
         self._closed = False
+        self._turn_began_at: float | None = None
+        self._last_made_at = 0.0
         self._expected = 1  # small enrolments: as many as were in hand at the last commit
         self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
         self._thread.start()
@@ -65,9 +68,16 @@ class Writer:
     def waiting(self) -> int:
         return len(self._queue)
 
-    def require_room(self) -> None:
-        if self.waiting >= WAITING_MAX:
-            raise OverloadedError(f"{WAITING_MAX} writes are waiting already; try again later")
+    @property
+    def settled_until(self) -> float:
+        """Every write whose `made_at` is earlier than this is in the current snapshot."""
+        now = time.time()
+        return min(now, self._turn_began_at or now)
+
+    def require_room_for_enrolment(self) -> None:
+        """Any other write holds a thread while it waits, which bounds them, so none of those is refused."""
+        if self.waiting >= _ENROLMENTS_WAITING_MAX:
+            raise OverloadedError(f"{_ENROLMENTS_WAITING_MAX} writes are waiting already; try again later")
 
     def write(self, change: Change, gallery: str = "", request: Request | None = None) -> Effect:
         """Return once the change is durable and visible, or was so already under this request id."""
@@ -75,6 +85,7 @@ class Writer:
 
     def enrol(self, staged: StagedRows, request: Request) -> Future[Effect]:
         """Begin a small enrolment that only adds. It needs no thread to wait for it."""
+        self.require_room_for_enrolment()
         return self._submit(_Job(partial(_enrol, [staged]), staged.gallery, request, staged))
 
     def has_seen(self, name: str, request: Request) -> bool:
@@ -95,8 +106,6 @@ class Writer:
         self._thread.join()
 
     def _submit(self, job: _Job) -> Future[Effect]:
-        if job.request:
-            self.require_room()
         self._enqueue(job)
         return job.outcome
 
@@ -134,10 +143,11 @@ class Writer:
                 first.outcome.set_exception(error)
             return
         group: list[_Step] = []
-        began = time.monotonic()
+        began, self._turn_began_at = time.monotonic(), time.time()
         while time.monotonic() - began < _GROUP_S_MAX and (jobs := self._next_jobs()):
             self._add(jobs, group)
         self._commit(group)
+        self._turn_began_at = None
 
     def _next_jobs(self) -> list[_Job]:
         """One job, or a run of enrolments that come to the same whether they are made apart or as one."""
@@ -163,12 +173,16 @@ class Writer:
                 for job in jobs:
                     self._add([job], group)
                 return
-            self._commit(group)  # A refusal may rest on these writes, so they must be real before it is told.
-            group.clear()
-            if self._store.state is base:
-                jobs[0].outcome.set_exception(error)
-            else:
-                self._add(jobs, group)
+            self._refuse(jobs[0], error, base, group)
+
+    def _refuse(self, job: _Job, error: Exception, base: State, group: list[_Step]) -> None:
+        """A refusal may rest on the writes before it, so they must be real before it is told."""
+        self._commit(group)
+        group.clear()
+        if self._store.state is base:
+            job.outcome.set_exception(error)
+        else:
+            self._add([job], group)
 
     def _draft(self, jobs: list[_Job], base: State, group: list[_Step]) -> _Step:
         draft = self._store.draft(base)
@@ -197,6 +211,7 @@ class Writer:
         concerned = gallery or before.galleries.get(name)
         for job, effect in zip(new, effects, strict=True):
             effect.gallery_id = concerned.id if concerned else ""
+            effect.made_at = self._last_made_at = max(time.time(), self._last_made_at + _TICK_S)
             if job.request:
                 requests.file_receipt(draft, gallery, name, job.request, effect)
         repeated = [(job, repeats[job.request]) for job in jobs if job.request and job.request in repeats]
@@ -216,19 +231,24 @@ class Writer:
                 self._store.discard(drafts)
             if len(done) == 1:
                 done[0][0].outcome.set_exception(error)
-                return
-            for job, _ in done:  # One at a time: a delete can succeed where an enrolment cannot.
-                alone: list[_Step] = []
-                self._add([job], alone)
-                self._commit(alone)
+            else:
+                self._try_singly([job for job, _ in done])
             return
         self.on_commit(time.monotonic() - began)
+        self._turn_began_at = time.time()  # All so far are settled, before their callers hear.
         if done[-1][0].joinable:
             self._expected = min(len(done) + self.waiting, _GATHERED_MAX)
         for job, effect in done:
             job.outcome.set_result(effect)
         if self._store.receipts.archiving_is_due or any(draft.new_files for draft in drafts):
             self.upkeep_due.set()
+
+    def _try_singly(self, jobs: list[_Job]) -> None:
+        """After their commit has failed. A delete can succeed where an enrolment cannot."""
+        for job in jobs:
+            alone: list[_Step] = []
+            self._add([job], alone)
+            self._commit(alone)
 
 
 def _enrol(enrolments: Sequence[StagedRows], draft: Draft) -> Effect:

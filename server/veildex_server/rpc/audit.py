@@ -71,9 +71,10 @@ def enrolment_fields(ids: list[int] | Ints) -> Fields:
 
 def effect_fields(effect: Effect) -> Fields:
     """`replay` reads these back."""
-    if effect.repeated:
-        return {"repeated": True}
-    fields: Fields = {"gallery_id": effect.gallery_id}
+    fields: Fields = {"repeated": True} if effect.repeated else {}
+    if effect.made_at is None:  # a dry run, or a repeat whose receipt kept no more
+        return fields
+    fields |= {"made_at": effect.made_at, "gallery_id": effect.gallery_id}
     if effect.about is not None:
         fields |= enrolment_fields(effect.about)
     if effect.renewing:

@@ -41,6 +41,9 @@ class Method:
         self.is_search_stream = self.is_search and self.takes_stream
         self.is_upload = self.takes_stream and not self.is_search
         self.names_gallery = self.is_search or "gallery" in descriptor.input_type.fields_by_name
+        is_unscoped = self.policy.whole_folder or self.policy.scopes_itself or not self.policy.views
+        if not self.names_gallery and not is_unscoped:
+            raise TypeError(f"{self.name}Request needs a field `gallery`, to check a token's scope by")
 
     def gallery_of(self, request: Any) -> str:
         return names.normal(request.query.gallery if self.is_search else request.gallery)
@@ -117,8 +120,8 @@ class Guard:
             self._take(self.streams, call)
             call.has_request = False
         else:
-            is_search = method.policy.probes and not method.policy.writes
-            self._take(self._searches if is_search else self._slots_by_role[token.role], call)
+            only_probes = method.policy.probes and not method.policy.writes  # as a search or `Verify` does
+            self._take(self._searches if only_probes else self._slots_by_role[token.role], call)
         self._open.add(call)
 
     def _take(self, slots: Slots, call: Call) -> None:
@@ -223,11 +226,11 @@ class Guard:
 
 
 def _require_scope(call: Call, gallery: str) -> None:
-    # The later messages of an upload may leave the name out, and the service ignores what they give.
-    is_read = call.gallery is None or call.method.is_search
+    # Only the first message of an upload need name the gallery. The service ignores the others' names.
+    name_counts = call.gallery is None or call.method.is_search
     scope = call.token.galleries
-    allowed = scope is None or gallery in scope or not (is_read or gallery)
-    if is_read or not allowed:
+    allowed = scope is None or gallery in scope or (gallery == "" and not name_counts)
+    if name_counts or not allowed:
         call.gallery = gallery[:_NAME_SHOWN_MAX]
     if not allowed:
         raise PermissionDeniedError(f"the token may not use a gallery named {call.gallery!r}")

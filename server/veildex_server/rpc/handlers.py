@@ -111,7 +111,7 @@ class Handlers:
                 else:
                     await self._in_queue(call, partial(upload.add, request))
                 request = await self._next_request(call)
-            self._engine.require_room_to_write()  # gRPC's clients retry only a refusal that has no headers.
+            upload.require_room()  # gRPC's clients retry only a refusal that has no headers.
             await call.connection.require_clean_end()
             if begun := upload.begin():
                 pending = Pending[list[Any]](call.abandon)
@@ -222,7 +222,8 @@ class Handlers:
             self._metrics.observe_error(error)
         self._guard.account(call, error.status)
         # A full disk or a rate limit shares its status with an overload, but is not worth a prompt retry.
-        is_lasting = error.status == OverloadedError.status and type(error) is not OverloadedError
-        trailers = (wire.ERROR_KEY, type(error).__name__), *[_NO_RETRY] * is_lasting
-        await call.context.abort(grpc.StatusCode[error.status], str(error), trailers)
+        trailers = [(wire.ERROR_KEY, type(error).__name__)]
+        if error.status == OverloadedError.status and type(error) is not OverloadedError:
+            trailers.append(_NO_RETRY)
+        await call.context.abort(grpc.StatusCode[error.status], str(error), tuple(trailers))
         raise AssertionError("abort raises")

@@ -16,7 +16,7 @@ class Queue(Enum):
     """Where a call's work waits for a thread. Each has threads of its own, so that none starves another."""
 
     NONE = auto()  # It is so brief that the event loop does it.
-    SEARCH = auto()
+    SEARCH = auto()  # `searches.SearchQueue`. The others are each a `lanes.Lane`.
     READ = auto()
     WRITE = auto()
     ADMISSION = auto()  # It searches, and then writes.
@@ -29,6 +29,7 @@ class Policy(NamedTuple):
     queue: Queue
     writes: bool = False
     whole_folder: bool = False  # It needs a token for all galleries.
+    scopes_itself: bool = False  # It names no gallery, and the service applies `Caller.galleries`.
     decides: bool | None = None  # Of a search: whether it finds only subjects within the threshold.
     probes: Callable[[Any], Sequence[Packed]] | None = None  # of a request; they count against the rate
     reads: Callable[[Any], list[int]] | None = None  # the enrolments that a response shows, for the audit log
@@ -60,7 +61,7 @@ _LONG_GALLERY_WRITE = Policy(_ADMIN, Queue.UPKEEP, writes=True)
 _TOKEN_WRITE = Policy(_ADMIN, Queue.TOKENS, writes=True, whole_folder=True)
 
 POLICIES = {
-    "ListGalleries": Policy(_roles(IDENTIFY, SEARCH, ENROL), Queue.NONE),
+    "ListGalleries": Policy(_roles(IDENTIFY, SEARCH, ENROL), Queue.NONE, scopes_itself=True),
     "GetGallery": Policy(_roles(SEARCH, ENROL, identify=access.FORMATS_ONLY), Queue.READ),
     "Identify": _search(_roles(SEARCH, identify=access.DECISION_ONLY), decides=True, streamed=False),
     "IdentifyStream": _search(_roles(SEARCH, identify=access.DECISIONS_ONLY), decides=True, streamed=True),

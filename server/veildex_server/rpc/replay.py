@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from veildex_server.rpc.policy import POLICIES
 
 _WRITES = "|".join(name for name, policy in POLICIES.items() if policy.writes)
 _IS_WRITE = re.compile(f'"method":"(?:{_WRITES})"'.encode())
+_CONSEQUENCES = {"deleted", "suspended", "resumed", "regrouped", "succeeded", "renewing"}
+_LOGGED_WITHIN_S = 0.001  # A line's own time is cut to milliseconds.
 
 
 @dataclass
@@ -76,7 +79,7 @@ def _follow(line: audit.Fields, later: LaterChanges, lineage: _Lineage) -> None:
 
 
 def _writes(folders: Sequence[Path], since: float | None) -> Iterator[audit.Fields]:
-    """The lines of the writes that were made, in order of time. It starts at the beginning of that day."""
+    """The lines of the writes that were made, from the beginning of that day."""
     paths = [path for folder in folders for path in folder.glob(audit.file_name("*"))]
     for folder in folders:
         if not any(path.parent == folder for path in paths):
@@ -84,9 +87,9 @@ def _writes(folders: Sequence[Path], since: float | None) -> Iterator[audit.Fiel
                 f"nothing was restored: {folder} has no audit log, such as audit-2027-01-31.jsonl"
             )
     first_name = audit.file_name(audit.day_of(since or 0))
-    for name in sorted({path.name for path in paths if path.name >= first_name}):
-        lines = [line for path in paths if path.name == name for line in _lines_of(path)]
-        yield from sorted(lines, key=lambda line: str(line["time"]))
+    for path in paths:
+        if path.name >= first_name:
+            yield from _lines_of(path)
 
 
 def _lines_of(path: Path) -> Iterator[audit.Fields]:
@@ -95,6 +98,7 @@ def _lines_of(path: Path) -> Iterator[audit.Fields]:
             for text in filter(_IS_WRITE.search, file):
                 # A crash can cut a line short, but only that of a write that was never acknowledged.
                 if text.rstrip().endswith(b"}") and (line := json.loads(text))["code"] == "OK":
+                    line["logged_at"] = datetime.fromisoformat(line["time"]).timestamp()
                     yield line
     except OSError as error:
         raise InputFileError(f"nothing was restored: cannot read {path}: {error.strerror}") from None
@@ -105,15 +109,27 @@ def _lines_of(path: Path) -> Iterator[audit.Fields]:
 def read(folders: Sequence[Path], since: float | None, gallery_ids: Mapping[str, str]) -> History:
     """`since` is when the backup was made, if that is known, and `gallery_ids` are of its galleries."""
     history = History({name: LaterChanges() for name in gallery_ids})
-    lineages = {name: _Lineage() for name in gallery_ids}
+    to_follow: list[tuple[float, audit.Fields]] = []
+    seen: set[tuple[str, float]] = set()
     for line in _writes(folders, since):
         if "revoked" in line:  # The file of tokens may be older than the backup.
             history.revoked[line["revoked"]] = line["target"]
-        if line["time"] < audit.timestamp(since or 0) or line.get("repeated"):
+        made_at = line.get("made_at", line["logged_at"] + _LOGGED_WITHIN_S)
+        if made_at < (since or 0) or (line.get("repeated") and "made_at" not in line):
             continue
+        if line["method"] in ("Enrol", "EnrolIfNew") and not line.keys() & _CONSEQUENCES:
+            history.writes += not line.get("repeated")
+            continue
+        if "made_at" in line and (line["gallery"], made_at) in seen:  # A write and its repeat are one.
+            continue
+        seen.add((line["gallery"], made_at))
         history.writes += 1
+        to_follow.append((made_at, line if "gallery_id" in line else _upgraded(line)))
+
+    lineages = {name: _Lineage() for name in gallery_ids}
+    # Calls end, and so are logged, in another order than their writes were made in.
+    for _, line in sorted(to_follow, key=lambda each: each[0]):
         name = line["gallery"]
-        line = line if "gallery_id" in line else _upgraded(line)
         if name in gallery_ids and line["gallery_id"] == gallery_ids[name]:
             if line["method"] == "CreateGallery" and since is None:  # What came before was another gallery.
                 history.galleries[name] = LaterChanges()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
+from contextlib import closing
 from typing import Any
 
 from veildex import names
@@ -29,11 +30,18 @@ class Upload(ABC):
 
     def add(self, message: Any) -> None:
         self._caller.check()
-        rows = self._stage(message) if self._total_rows is None else None
-        if self._total_rows is None and message.HasField("total_rows"):
-            self._total_rows = message.total_rows
-        if self._total_rows not in (None, rows):
-            raise InvalidInputError(f"total_rows is {self._total_rows:,}, which is not what the stream holds")
+        if self._total_rows is not None:
+            raise InvalidInputError(f"total_rows is {self._total_rows:,}, but the stream goes on after it")
+        rows = self._stage(message)
+        if message.HasField("total_rows"):
+            if message.total_rows != rows:
+                raise InvalidInputError(
+                    f"total_rows is {message.total_rows:,}, but the stream holds {rows:,}"
+                )
+            self._total_rows = rows
+
+    def require_room(self) -> None:  # noqa: B027
+        """Raise now if `begin` would be refused."""
 
     def _require_whole(self) -> None:
         if self._total_rows is None:
@@ -42,7 +50,8 @@ class Upload(ABC):
     def finish(self) -> list[Any]:
         """Make the write, and return the responses, of which there is at least one."""
         self._require_whole()
-        return self._write()
+        with closing(self):  # on this thread, since giving up a large one takes time
+            return self._write()
 
     def begin(self) -> Future[Effect] | None:
         """In place of `finish`, start the write if no thread need wait for it. Then call `responses`."""
@@ -68,7 +77,7 @@ class Enrolment(Upload):
         if first.mode not in _MODES:
             raise InvalidInputError(f"the mode {first.mode} is unknown")
         options = EnrolOptions(_MODES[first.mode], first.keep_groups, first.force, first.dry_run)
-        content = f"{first.mode}{'+' * first.keep_groups}{self._gallery}"
+        content = f"{first.mode}{'+' if first.keep_groups else ''}{self._gallery}"
         self._request = decode.request(first, caller, content.encode())
         self._staged = engine.stage_rows(self._gallery, options)
 
@@ -79,6 +88,10 @@ class Enrolment(Upload):
 
     def _write(self) -> list[pb.EnrolResponse]:
         return self.responses(self._engine.enrol(self._staged, self._request))
+
+    def require_room(self) -> None:
+        if self._staged.is_joinable:
+            self._engine.require_room_for_enrolment()
 
     def begin(self) -> Future[Effect] | None:
         self._require_whole()

@@ -22,6 +22,7 @@ class Era:
 class Leases:
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._releasing = threading.Lock()  # Whoever holds it looks for more once it has let go.
         self._current = Era()
         self._ended: deque[Era] = deque()
 
@@ -45,12 +46,22 @@ class Leases:
         self._release_drained()
 
     def _release_drained(self) -> None:
+        """Unmapping a large file takes a while, so it holds no lock that a reader needs."""
+        while self._has_drained_era() and self._releasing.acquire(blocking=False):
+            try:
+                if self._has_drained_era():
+                    era = self._ended[0]
+                    for file_map in era.retired:
+                        file_map.release()
+                    with self._lock:
+                        self._ended.popleft()
+                    era.drained.set()
+            finally:
+                self._releasing.release()
+
+    def _has_drained_era(self) -> bool:
         with self._lock:
-            while self._ended and not self._ended[0].readers:
-                era = self._ended.popleft()
-                for file_map in era.retired:
-                    file_map.release()
-                era.drained.set()
+            return bool(self._ended) and not self._ended[0].readers
 
     def wait_for_readers(self, timeout_s: float) -> bool:
         """Wait until nobody reads a file that has been retired so far. False if that took too long."""

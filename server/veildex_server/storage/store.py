@@ -31,7 +31,7 @@ _WITNESS = b"lock"  # LMDB falls back in silence on its last commit but one, so 
 _UNKNOWN = "the disk failed during a write, whose outcome is unknown; restart veildex"
 
 
-class _Snapshot:
+class _Lease:
     """A lease as a context manager. It is a class because every search takes one."""
 
     __slots__ = ("_era", "_store")
@@ -76,9 +76,9 @@ class Store:
         self._retire(files)
         self._resources.close()
 
-    def snapshot(self) -> _Snapshot:
+    def snapshot(self) -> _Lease:
         """The current state, whose files stay readable until the `with` block ends."""
-        return _Snapshot(self)
+        return _Lease(self)
 
     def _retire(self, files: Iterable[Segment | Strangers]) -> None:
         self.leases.retire(file.mapping for file in files if isinstance(file, Segment) and file.mapping)
