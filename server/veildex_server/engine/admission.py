@@ -16,7 +16,7 @@ from veildex.templates import TemplateFormat
 from veildex_server.engine import enrolment, lookup, probes
 from veildex_server.engine.staging import StagedRows
 from veildex_server.engine.subjects import known_among
-from veildex_server.engine.values import Admission, Effect, Packed, Request
+from veildex_server.engine.values import Admission, Effect, Packed, WriteIdentity
 from veildex_server.engine.writer import Writer
 from veildex_server.index.planner import Question
 from veildex_server.index.searcher import Hit, Searcher
@@ -62,7 +62,7 @@ class _Attempt:
         state: State,
         staged: StagedRows,
         captures: Sequence[Packed],
-        request: Request,
+        request: WriteIdentity,
     ) -> None:
         self._searcher, self._staged, self._check_caller = searcher, staged, request.check
         gallery = enrolment.current(state, staged.gallery, staged.format, staged.options.mode)
@@ -162,7 +162,7 @@ def enrol_if_new(
     writer: Writer,
     staged: StagedRows,
     captures: Sequence[Packed],
-    request: Request,
+    request: WriteIdentity,
 ) -> tuple[list[Admission], Effect]:
     """`captures` are the staged rows in each of the gallery's formats."""
     for _ in range(_ATTEMPTS_MAX):

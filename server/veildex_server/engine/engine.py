@@ -33,7 +33,6 @@ from veildex_server.engine.staging import StagedRows, StagedStrangers, StagedSub
 from veildex_server.engine.values import (
     Admission,
     Answers,
-    Batch,
     CalibrationOptions,
     CallerCheck,
     Details,
@@ -43,8 +42,9 @@ from veildex_server.engine.values import (
     Mode,
     Packed,
     Query,
-    Request,
+    RowBatch,
     Verdict,
+    WriteIdentity,
 )
 from veildex_server.engine.writer import Writer
 from veildex_server.index.searcher import Searcher
@@ -107,7 +107,7 @@ class Engine:
         self,
         name: str,
         format: TemplateFormat,
-        request: Request,
+        request: WriteIdentity,
         *,
         threshold: int | None,
         pattern_bits: int,
@@ -118,7 +118,7 @@ class Engine:
         )
 
     def configure(
-        self, name: str, request: Request, *, threshold: int | None, tree: bool | None, force: bool
+        self, name: str, request: WriteIdentity, *, threshold: int | None, tree: bool | None, force: bool
     ) -> tuple[results.ThresholdChange | None, Effect]:
         change = None
         if threshold is not None:
@@ -130,7 +130,7 @@ class Engine:
         apply = partial(galleries.configure, name=name, threshold=threshold, tree=tree)
         return change, self._writer.write(apply, name, request)
 
-    def drop_gallery(self, name: str, request: Request) -> Effect:
+    def drop_gallery(self, name: str, request: WriteIdentity) -> Effect:
         return self._writer.write(partial(galleries.drop, name=name), name, request)
 
     # Enrolment
@@ -143,7 +143,7 @@ class Engine:
         formats = enrolment.live_formats(self._store.state.gallery(name), options.mode)
         return StagedRows(self.folder, name, formats, options)
 
-    def enrol(self, staged: StagedRows, request: Request) -> Effect:
+    def enrol(self, staged: StagedRows, request: WriteIdentity) -> Effect:
         """The answer is each row's enrolment id."""
         if not staged.count:
             return Effect()
@@ -165,12 +165,12 @@ class Engine:
         )
         return self._writer.write(change, staged.gallery, request)
 
-    def begin_small_enrolment(self, staged: StagedRows, request: Request) -> Future[Effect]:
+    def begin_small_enrolment(self, staged: StagedRows, request: WriteIdentity) -> Future[Effect]:
         """`enrol` for rows that are joinable, without waiting. Those that wait together are one append."""
         return self._writer.enrol(staged, staged.identified(request))
 
     def enrol_if_new(
-        self, name: str, batch: Batch, request: Request, *, force: bool
+        self, name: str, batch: RowBatch, request: WriteIdentity, *, force: bool
     ) -> tuple[list[Admission], Effect]:
         with closing(self.stage_rows(name, EnrolOptions(force=force))) as staged:
             staged.add(batch)
@@ -185,7 +185,7 @@ class Engine:
         """Add subjects to this, and pass it to `delete`."""
         return StagedSubjects(self._store.state.gallery(name).name)
 
-    def delete(self, staged: StagedSubjects, request: Request, *, missing_ok: bool) -> Effect:
+    def delete(self, staged: StagedSubjects, request: WriteIdentity, *, missing_ok: bool) -> Effect:
         """The answer is how many subjects were deleted."""
         name, wanted = staged.gallery, staged.ranked()
         request = request._replace(content=request.content + xxhash.xxh3_64_digest(wanted.data.data))
@@ -255,16 +255,16 @@ class Engine:
         groups.require_spelt_right(gallery, in_groups or ())
         return subjects.page(gallery, after, limit, in_groups, pending)
 
-    def update_subject(self, name: str, subject: str, details: Details, request: Request) -> Effect:
+    def update_subject(self, name: str, subject: str, details: Details, request: WriteIdentity) -> Effect:
         return self._writer.write(lambda draft: subjects.update(draft, name, subject, details), name, request)
 
-    def merge(self, name: str, subject: str, into: str, request: Request) -> Effect:
+    def merge(self, name: str, subject: str, into: str, request: WriteIdentity) -> Effect:
         return self._writer.write(lambda draft: subjects.merge(draft, name, subject, into), name, request)
 
-    def move_enrolment(self, name: str, enrolment: int, to: str, request: Request) -> Effect:
+    def move_enrolment(self, name: str, enrolment: int, to: str, request: WriteIdentity) -> Effect:
         return self._writer.write(lambda draft: subjects.move(draft, name, enrolment, to), name, request)
 
-    def delete_enrolment(self, name: str, enrolment: int, request: Request) -> Effect:
+    def delete_enrolment(self, name: str, enrolment: int, request: WriteIdentity) -> Effect:
         return self._writer.write(
             lambda draft: subjects.delete_enrolment(draft, name, enrolment), name, request
         )
@@ -276,7 +276,9 @@ class Engine:
         format = galleries.require_one_format(self._store.state.gallery(name), "calibration").format
         return StagedStrangers(self.folder, name, format, options)
 
-    def calibrate(self, staged: StagedStrangers, request: Request) -> tuple[results.Calibration, Effect]:
+    def calibrate(
+        self, staged: StagedStrangers, request: WriteIdentity
+    ) -> tuple[results.Calibration, Effect]:
         name, format, options = staged.gallery, staged.format, staged.options
         request = request._replace(content=request.content + staged.digest())
         options = options._replace(force=options.force or self._writer.has_seen(name, request))
@@ -291,12 +293,12 @@ class Engine:
         return replace(report, threshold=int(effect.answer[0])), effect  # A repeat gets the first threshold.
 
     def begin_renewal(
-        self, name: str, format: TemplateFormat, threshold: int | None, request: Request
+        self, name: str, format: TemplateFormat, threshold: int | None, request: WriteIdentity
     ) -> Effect:
         change = partial(galleries.begin_renewal, name=name, format=format, threshold=threshold)
         return self._writer.write(change, name, request)
 
-    def finish_renewal(self, name: str, drop_pending: bool, request: Request) -> Effect:
+    def finish_renewal(self, name: str, drop_pending: bool, request: WriteIdentity) -> Effect:
         """The answer is how many subjects were dropped."""
         change = partial(galleries.finish_renewal, name=name, drop_pending=drop_pending)
         effect = self._writer.write(change, name, request)
@@ -305,7 +307,7 @@ class Engine:
             self._maintenance.erase()
         return effect
 
-    def cancel_renewal(self, name: str, request: Request) -> Effect:
+    def cancel_renewal(self, name: str, request: WriteIdentity) -> Effect:
         return self._writer.write(partial(galleries.cancel_renewal, name=name), name, request)
 
     # The data folder. A generator holds its snapshot until it ends or is closed.

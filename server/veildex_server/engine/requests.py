@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from veildex.errors import InvalidInputError
-from veildex_server.engine.values import Effect, Request
+from veildex_server.engine.values import Effect, WriteIdentity
 from veildex_server.kernels.jit import Ints
 from veildex_server.storage.draft import Draft
 from veildex_server.storage.state import Gallery
@@ -36,11 +36,11 @@ def _scopes(gallery: Gallery | None, name: str) -> list[str]:
     return [f"{name}\0{gallery.id}\0", dropped, *format_1]
 
 
-def _key(scope: str, request: Request) -> bytes:
+def _key(scope: str, request: WriteIdentity) -> bytes:
     return hashlib.sha256((scope + request.id).encode()).digest()[:16]
 
 
-def _fingerprint(request: Request) -> bytes:
+def _fingerprint(request: WriteIdentity) -> bytes:
     return hashlib.sha256(request.content + request.id.encode()).digest()[:_FINGERPRINT_BYTES]
 
 
@@ -82,8 +82,8 @@ def repeats(
     uncommitted: Sequence[Draft],
     gallery: Gallery | None,
     name: str,
-    requests: Sequence[Request],
-) -> dict[Request, Effect]:
+    requests: Sequence[WriteIdentity],
+) -> dict[WriteIdentity, Effect]:
     """The first answers to those of the requests that have been made before."""
     scopes = _scopes(gallery, name)
     by_key = {_key(scope, each): (scope, each) for each in requests if each.id for scope in scopes}
@@ -102,7 +102,9 @@ def repeats(
     return answers
 
 
-def file_receipt(draft: Draft, gallery: Gallery | None, name: str, request: Request, effect: Effect) -> None:
+def file_receipt(
+    draft: Draft, gallery: Gallery | None, name: str, request: WriteIdentity, effect: Effect
+) -> None:
     """`gallery` is as the write has left it."""
     if request.id:
         draft.receipts[_key(_scopes(gallery, name)[0], request)] = _fingerprint(request) + _encode(effect)

@@ -18,7 +18,14 @@ from veildex import limits, names
 from veildex.errors import FormatMismatchError, InvalidInputError, LimitError, TemplateSizeError
 from veildex.templates import TemplateFormat
 from veildex_server.engine import probes
-from veildex_server.engine.values import Batch, CalibrationOptions, EnrolOptions, Mode, Packed, Request
+from veildex_server.engine.values import (
+    CalibrationOptions,
+    EnrolOptions,
+    Mode,
+    Packed,
+    RowBatch,
+    WriteIdentity,
+)
 from veildex_server.kernels.jit import Codes, Words
 from veildex_server.storage import details, disk
 from veildex_server.storage.rows import Rows
@@ -82,6 +89,10 @@ class _Spool:
         self.pieces.append(probes.words_of(bits, self.format).tobytes() if self.format.bits % 64 else bits)
         self.size_bytes += len(self.pieces[-1])
 
+    @property
+    def has_spilled(self) -> bool:
+        return self._file is not None
+
     def spill(self) -> None:
         if self.size_bytes <= _MEMORY_BYTES_MAX:
             return
@@ -118,7 +129,7 @@ class _PartDetails(NamedTuple):
         return zero_codes(self.rows) if self.indexes is None else self.indexes
 
 
-def _details_of(batch: Batch) -> _PartDetails:
+def _details_of(batch: RowBatch) -> _PartDetails:
     indexes, table = batch.detail_indexes, batch.details
     if indexes and (len(indexes) != len(batch.subjects) or max(indexes) >= len(table)):
         raise InvalidInputError("detail_indexes must have a place in details for each row")
@@ -163,7 +174,7 @@ class StagedRows:
         self._templates.close()
         self._old_templates.close()
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: RowBatch) -> None:
         bits, count = batch.templates.bits, len(batch.subjects)
         if batch.templates.format_id != self.format.id:
             which = "the new format" if len(self._formats) > 1 else "the format"
@@ -195,7 +206,7 @@ class StagedRows:
                 "attributes; split it"
             )
 
-    def _add_old_templates(self, batch: Batch) -> None:
+    def _add_old_templates(self, batch: RowBatch) -> None:
         old = self._old_templates
         for packed in batch.old_templates:
             if packed.format_id == old.format.id:
@@ -245,12 +256,12 @@ class StagedRows:
     @property
     def is_joinable(self) -> bool:
         """Whether this is a small enrolment that only adds, and so can share an append with others."""
-        is_small = 0 < self._templates.size_bytes <= min(_SMALL_BYTES_MAX, _MEMORY_BYTES_MAX)
+        is_small = 0 < self._templates.size_bytes <= _SMALL_BYTES_MAX and not self._templates.has_spilled
         return is_small and self.options.mode == Mode.ADD and not self.options.dry_run
 
-    def identified(self, request: Request) -> Request:
+    def identified(self, request: WriteIdentity) -> WriteIdentity:
         """The request, with these rows as part of its content."""
-        return Request(request.id, request.content + self.digest(), request.check)
+        return WriteIdentity(request.id, request.content + self.digest(), request.check)
 
     def rows(self) -> Rows:
         """With ranked subjects, and as yet no enrolment ids."""

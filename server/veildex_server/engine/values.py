@@ -35,7 +35,7 @@ class Mode(IntEnum):
     RENEW = 2
 
 
-class Batch(NamedTuple):
+class RowBatch(NamedTuple):
     """Some rows of an enrolment."""
 
     subjects: Sequence[str]
@@ -94,8 +94,8 @@ class Admission(NamedTuple):
     subject_exists: bool
 
 
-class Request(NamedTuple):
-    """A client's write."""
+class WriteIdentity(NamedTuple):
+    """What tells a client's write from any other, and whether that client still waits."""
 
     id: str  # may be empty
     content: bytes  # tells what it asks for from what any other write does

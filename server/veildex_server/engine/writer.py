@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from veildex.errors import OverloadedError, UnavailableError
 from veildex_server.engine import enrolment, requests
 from veildex_server.engine.staging import StagedRows
-from veildex_server.engine.values import Effect, Request
+from veildex_server.engine.values import Effect, WriteIdentity
 from veildex_server.storage import disk
 from veildex_server.storage.draft import Draft
 from veildex_server.storage.state import State
@@ -33,7 +33,7 @@ Change = Callable[[Draft], Effect | None]  # It may be run again if its commit f
 class _Job:
     change: Change
     gallery: str = ""  # that a client's write is to
-    request: Request | None = None
+    request: WriteIdentity | None = None
     joinable: StagedRows | None = None  # the rows of a small enrolment, which may join its neighbours
     outcome: Future[Effect] = field(default_factory=Future)
 
@@ -79,16 +79,16 @@ class Writer:
         if self.waiting >= _ENROLMENTS_WAITING_MAX:
             raise OverloadedError(f"{_ENROLMENTS_WAITING_MAX} writes are waiting already; try again later")
 
-    def write(self, change: Change, gallery: str = "", request: Request | None = None) -> Effect:
+    def write(self, change: Change, gallery: str = "", request: WriteIdentity | None = None) -> Effect:
         """Return once the change is durable and visible, or was so already under this request id."""
         return self._submit(_Job(change, gallery, request)).result()
 
-    def enrol(self, staged: StagedRows, request: Request) -> Future[Effect]:
+    def enrol(self, staged: StagedRows, request: WriteIdentity) -> Future[Effect]:
         """Begin a small enrolment that only adds. It needs no thread to wait for it."""
         self.require_room_for_enrolment()
         return self._submit(_Job(partial(_enrol, [staged]), staged.gallery, request, staged))
 
-    def has_seen(self, name: str, request: Request) -> bool:
+    def has_seen(self, name: str, request: WriteIdentity) -> bool:
         """Whether a write is a repeat, to which checks on the gallery as it now is do not apply."""
         return bool(requests.repeats(self._store, (), self._store.state.galleries.get(name), name, [request]))
 

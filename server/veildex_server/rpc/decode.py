@@ -6,18 +6,18 @@ from typing import Any
 from veildex import limits, names, wire
 from veildex.errors import InvalidInputError
 from veildex.v1 import types_pb2
-from veildex_server.engine.values import Batch, Details, Packed, Query, Request
+from veildex_server.engine.values import Details, Packed, Query, RowBatch, WriteIdentity
 from veildex_server.rpc.caller import Caller
 
 _REQUEST_ID_BYTES_MAX = 2 * limits.NAME_BYTES_MAX
 
 
-def request(message: Any, caller: Caller, content: bytes | None = None) -> Request:
+def request(message: Any, caller: Caller, content: bytes | None = None) -> WriteIdentity:
     """What tells this write from others is its whole message, or else `content` and the rows that follow."""
     id = message.request_id
     limits.within("the bytes of a request id", len(id.encode()), 0, _REQUEST_ID_BYTES_MAX)
     content = message.SerializeToString(deterministic=True) if content is None else content
-    return Request(id, message.DESCRIPTOR.name.encode() + content, caller.check)
+    return WriteIdentity(id, message.DESCRIPTOR.name.encode() + content, caller.check)
 
 
 def group_filter(message: Any) -> tuple[str, ...] | None:
@@ -38,9 +38,9 @@ def details(message: types_pb2.Details) -> Details:
     )
 
 
-def batch(rows: types_pb2.Rows, old_templates: Sequence[Packed] = ()) -> Batch:
+def batch(rows: types_pb2.Rows, old_templates: Sequence[Packed] = ()) -> RowBatch:
     table = [details(each) for each in rows.details]
-    return Batch(rows.subjects[:], rows.templates, table, rows.detail_indexes[:], old_templates)
+    return RowBatch(rows.subjects[:], rows.templates, table, rows.detail_indexes[:], old_templates)
 
 
 def query(message: types_pb2.Query, decides: bool) -> Query:

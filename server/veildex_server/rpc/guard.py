@@ -49,7 +49,7 @@ class Method:
         return names.normal(request.query.gallery if self.is_search else request.gallery)
 
 
-class Call:
+class ServerCall:
     """What is known of one call in progress."""
 
     token: Token  # These three are set once it is admitted.
@@ -91,7 +91,7 @@ class Guard:
         self.streams = Slots("streams", settings.streams_max)
         self._engine, self._tokens, self._audit, self._metrics = engine, tokens, log, metrics
         self._checks_certificates = settings.tls_client_ca is not None
-        self._open: set[Call] = set()
+        self._open: set[ServerCall] = set()
         self._searches = Slots("calls", _SEARCH_CALLS_MAX)
         self._large_writes = Slots("large writes", _LARGE_WRITES_MAX)
         # So that no number of searches or enrolments can keep an administrator out.
@@ -100,7 +100,7 @@ class Guard:
             access.ADMIN: Slots("calls", _WRITE_CALLS_MAX),
         }
 
-    def admit(self, call: Call) -> None:
+    def admit(self, call: ServerCall) -> None:
         """Before any message is read, so that a refusal costs little."""
         if self._checks_certificates:
             tls.require_unexpired_client(call.context)
@@ -124,11 +124,11 @@ class Guard:
             self._take(self._searches if only_probes else self._slots_by_role[token.role], call)
         self._open.add(call)
 
-    def _take(self, slots: Slots, call: Call) -> None:
+    def _take(self, slots: Slots, call: ServerCall) -> None:
         slots.take(call.token.name)
         call.slots.append(slots)
 
-    def release(self, call: Call) -> None:
+    def release(self, call: ServerCall) -> None:
         self._open.discard(call)
         for slots in call.slots:
             slots.give_back(call.token.name)
@@ -140,7 +140,7 @@ class Guard:
         if tasks := [call.task for call in self._open if call.task]:
             await asyncio.wait(tasks)
 
-    def vet(self, call: Call, data: bytes) -> Any:
+    def vet(self, call: ServerCall, data: bytes) -> Any:
         """Parse a request, and refuse or narrow it as the token's scope and role require."""
         method = call.method
         if method.is_search_stream:
@@ -177,7 +177,7 @@ class Guard:
         ]
         return max(counts, default=1)
 
-    def show(self, call: Call, response: Any) -> bytes:
+    def show(self, call: ServerCall, response: Any) -> bytes:
         """A response as the caller's role may see it."""
         if reads := call.method.policy.reads:
             call.enrolments_read = (call.enrolments_read or []) + reads(response)
@@ -186,7 +186,7 @@ class Guard:
         data: bytes = response.SerializeToString()
         return data
 
-    def account(self, call: Call, code: str) -> None:
+    def account(self, call: ServerCall, code: str) -> None:
         """Write the audit line of the request in hand, and count it."""
         if not call.has_request:
             return
@@ -225,7 +225,7 @@ class Guard:
             call.task.cancel()
 
 
-def _require_scope(call: Call, gallery: str) -> None:
+def _require_scope(call: ServerCall, gallery: str) -> None:
     # Only the first message of an upload need name the gallery. The service ignores the others' names.
     name_counts = call.gallery is None or call.method.is_search
     scope = call.token.galleries

@@ -24,7 +24,7 @@ from veildex.errors import (
 )
 from veildex_server.engine.engine import Engine
 from veildex_server.rpc import decode, encode
-from veildex_server.rpc.guard import Call, Guard, Method
+from veildex_server.rpc.guard import Guard, Method, ServerCall
 from veildex_server.rpc.lanes import Lane, Pending
 from veildex_server.rpc.metrics import Metrics
 from veildex_server.rpc.policy import Queue
@@ -58,7 +58,7 @@ class Handlers:
 
     def handler(self, method: Method, serve: Serve) -> Any:
         """Where we can, the last response is returned, so that it and the status are sent in one step."""
-        shape: Callable[[Call, Serve], Awaitable[bytes | None]]
+        shape: Callable[[ServerCall, Serve], Awaitable[bytes | None]]
         if method.is_upload:
             shape = self._upload
         elif method.is_search:
@@ -67,7 +67,7 @@ class Handlers:
             shape = self._download if method.gives_stream else self._unary
 
         async def handle(_: Any, context: Any) -> bytes | None:
-            call = Call(method, context, self._settings)
+            call = ServerCall(method, context, self._settings)
             try:
                 self._guard.admit(call)
                 last_response = await shape(call, serve)
@@ -86,7 +86,7 @@ class Handlers:
 
     # The shapes of a call
 
-    async def _unary(self, call: Call, serve: Serve) -> bytes:
+    async def _unary(self, call: ServerCall, serve: Serve) -> bytes:
         request = await self._first_request(call)
         try:
             response = await self._in_queue(call, partial(serve, request, call.caller))
@@ -96,12 +96,12 @@ class Handlers:
             response = call.view.unknown_subject()
         return self._guard.show(call, response)
 
-    async def _download(self, call: Call, serve: Serve) -> None:
+    async def _download(self, call: ServerCall, serve: Serve) -> None:
         with closing(serve(await self._first_request(call), call.caller)) as responses:
             while (response := await self._in_queue(call, partial(next, responses, None))) is not None:
                 await call.connection.write(self._guard.show(call, response), paced=True)
 
-    async def _upload(self, call: Call, serve: Serve) -> bytes:
+    async def _upload(self, call: ServerCall, serve: Serve) -> bytes:
         request = await self._first_request(call)
         upload: Upload = serve(request, call.caller)
         with closing(upload):
@@ -124,7 +124,7 @@ class Handlers:
             await call.connection.write(self._guard.show(call, response), paced=True)
         return self._guard.show(call, responses[-1])
 
-    async def _search(self, call: Call, serve: Serve) -> bytes:
+    async def _search(self, call: ServerCall, serve: Serve) -> bytes:
         self._searches.require_room()  # The cheapest refusal is one that reads no message.
         request = await self._first_request(call)
         if request.query.HasField("enrolment"):
@@ -136,7 +136,7 @@ class Handlers:
             await self._search_with_others(call, request, response.result)
         return self._guard.show(call, response)
 
-    async def _search_stream(self, call: Call, serve: Serve) -> None:
+    async def _search_stream(self, call: ServerCall, serve: Serve) -> None:
         """Each message counts as a call."""
         has_begun = False
         while (request := await self._next_request(call)) is not None:
@@ -152,7 +152,7 @@ class Handlers:
 
     # Their steps
 
-    async def _next_request(self, call: Call) -> Any:
+    async def _next_request(self, call: ServerCall) -> Any:
         """Once it is known to be allowed; None at the end."""
         data = await call.connection.read(paced=call.method.is_upload)
         if data is None:
@@ -163,13 +163,13 @@ class Handlers:
             call.check()
         return request
 
-    async def _first_request(self, call: Call) -> Any:
+    async def _first_request(self, call: ServerCall) -> Any:
         request = await self._next_request(call)
         if request is None:
             raise InvalidInputError(f"{call.method.name} needs a message, and received none")
         return request
 
-    async def _in_queue(self, call: Call, work: Callable[[], T]) -> T:
+    async def _in_queue(self, call: ServerCall, work: Callable[[], T]) -> T:
         def unless_abandoned() -> T:
             call.check()
             return work()
@@ -177,18 +177,18 @@ class Handlers:
         queue = call.method.policy.queue
         return work() if queue is Queue.NONE else await self._lanes[queue].run(unless_abandoned, call.abandon)
 
-    def _is_brief(self, call: Call) -> bool:
+    def _is_brief(self, call: ServerCall) -> bool:
         bits = self._engine.search_bits(call.gallery or "")
         return call.probes <= _BRIEF_PROBES_MAX and bits * call.probes <= _BRIEF_SEARCH_BITS
 
-    async def _search_with_others(self, call: Call, request: Any, result: Any) -> None:
+    async def _search_with_others(self, call: ServerCall, request: Any, result: Any) -> None:
         decides = bool(call.method.policy.decides)
         search = self._searches.answer_briefly if self._is_brief(call) else self._searches.answer
         answer, batch = await search(decode.query(request.query, decides), request.query.probes[:])
         call.check()
         encode.result(result, answer, batch, decides)
 
-    async def _search_alone(self, call: Call, responses: Generator[Any], has_begun: bool) -> None:
+    async def _search_alone(self, call: ServerCall, responses: Generator[Any], has_begun: bool) -> None:
         """A batch takes a turn for each response, so that it shares the cores."""
         is_brief, step, unanswered = self._is_brief(call), partial(next, responses, None), call.probes or 1
         with closing(responses):
@@ -203,14 +203,14 @@ class Handlers:
 
     # Their ends
 
-    async def _cancelled(self, call: Call) -> NoReturn:
+    async def _cancelled(self, call: ServerCall) -> NoReturn:
         self._guard.account(call, "CANCELLED" if call.context.time_remaining() != 0 else "DEADLINE_EXCEEDED")
         if call.cut_off_because:
             trailers = ((wire.ERROR_KEY, UnavailableError.__name__),)
             await call.context.abort(grpc.StatusCode.CANCELLED, call.cut_off_because, trailers)
         raise asyncio.CancelledError
 
-    async def _failed(self, call: Call, error: Exception) -> NoReturn:
+    async def _failed(self, call: ServerCall, error: Exception) -> NoReturn:
         if isinstance(error, grpc.aio.BaseError):  # A message could not be sent, so the client has gone.
             await self._cancelled(call)
         if not isinstance(error, VeildexError):

@@ -74,7 +74,7 @@ class Service:
     # Enrolment
 
     def Enrol(self, first: pb.EnrolRequest, caller: Caller) -> uploads.Upload:
-        return uploads.Enrolment(self._engine, first, caller)
+        return uploads.EnrolmentUpload(self._engine, first, caller)
 
     def EnrolIfNew(self, request: pb.EnrolIfNewRequest, caller: Caller) -> pb.EnrolIfNewResponse:
         name, batch = names.normal(request.gallery), decode.batch(request.rows, request.old_templates)
@@ -86,7 +86,7 @@ class Service:
         return pb.EnrolIfNewResponse(admissions=map(encode.admission, admissions))
 
     def DeleteSubjects(self, first: pb.DeleteSubjectsRequest, caller: Caller) -> uploads.Upload:
-        return uploads.Deletion(self._engine, first, caller)
+        return uploads.DeletionUpload(self._engine, first, caller)
 
     # Searching
 
@@ -206,7 +206,7 @@ class Service:
     # Calibration and renewal
 
     def Calibrate(self, first: pb.CalibrateRequest, caller: Caller) -> uploads.Upload:
-        return uploads.Calibration(self._engine, first, caller)
+        return uploads.CalibrationUpload(self._engine, first, caller)
 
     def BeginRenewal(self, request: pb.BeginRenewalRequest, caller: Caller) -> pb.BeginRenewalResponse:
         format, threshold = wire.format_from(request.format), wire.optional(request, "threshold")

@@ -71,7 +71,7 @@ class Upload(ABC):
     def _write(self) -> list[Any]: ...
 
 
-class Enrolment(Upload):
+class EnrolmentUpload(Upload):
     def __init__(self, engine: Engine, first: pb.EnrolRequest, caller: Caller) -> None:
         super().__init__(engine, first, caller)
         if first.mode not in _MODES:
@@ -108,7 +108,7 @@ class Enrolment(Upload):
         self._staged.close()
 
 
-class Deletion(Upload):
+class DeletionUpload(Upload):
     def __init__(self, engine: Engine, first: pb.DeleteSubjectsRequest, caller: Caller) -> None:
         super().__init__(engine, first, caller)
         self._missing_ok = first.missing_ok
@@ -124,7 +124,7 @@ class Deletion(Upload):
         return [pb.DeleteSubjectsResponse(deleted=int(self._caller.wrote(effect).answer[0]))]
 
 
-class Calibration(Upload):
+class CalibrationUpload(Upload):
     def __init__(self, engine: Engine, first: pb.CalibrateRequest, caller: Caller) -> None:
         super().__init__(engine, first, caller)
         options = CalibrationOptions(first.fpir, first.keep_strangers, first.force, first.dry_run)
