@@ -149,7 +149,7 @@ def _are_named_after_subjects(arrays: dict[str, Stored], layout: Layout) -> bool
     """Matrices alone could as well be `train` and `test`."""
     for name, array in arrays.items():
         is_field = names_values(name, layout.embedding_columns) or name in ("arr_0", "X", "mean")
-        if is_field or means("subject", name) or array.group or array.dtype.kind not in "biuf":
+        if is_field or means("subject", name, whole=True) or array.group or array.dtype.kind not in "biuf":
             return False
     vectors = [array for array in arrays.values() if len(array.shape) == 1]
     is_uniform = len({(array.shape[-1], array.dtype.kind) for array in arrays.values()}) == 1

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from veildex.errors import InputFileError
 from veildex.files.cells import Kind, kind_of, number_in
 from veildex.files.headings import ONLY_KEY, OUTER, is_called, is_detail, means, numbered_runs
@@ -12,6 +14,7 @@ from veildex.files.layout import Layout
 from veildex.files.table import Table
 
 _NUMERIC = (Kind.WHOLE, Kind.FRACTION)
+_USUAL_WIDTHS = {16, 32, *range(64, 4097, 64)}
 _DATE_OR_IMAGE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:.*)?|true|false|.*\.(jpe?g|png|bmp|webp)", re.I)
 
 
@@ -113,9 +116,10 @@ def _value_columns(table: Table, free: list[_Column], layout: Layout) -> list[_C
             f"{table.titles(choice[0].index for choice in choices)}; choose with --embedding-columns"
         )
     values = choices[0] if choices else named if len(named) == 1 else _unnamed_numbers(table, others)
-    if len(values) > 1 and (not values[0].name or values[0].name.isdecimal()) and len(others) == len(free):
-        has_text = any(column.kind is Kind.TEXT for column in free)
-        _refuse_labels_at_the_ends(table, values, layout, has_text)
+    if len(values) > 1 and (not values[0].name or values[0].name.isdecimal()):
+        if len(others) == len(free):
+            _refuse_labels_at_the_ends(table, values, layout, any(each.kind is Kind.TEXT for each in free))
+        _refuse_scores_at_the_ends(table, values)
     return values
 
 
@@ -184,6 +188,24 @@ def _refuse_labels_at_the_ends(table: Table, values: list[_Column], layout: Layo
                 f"{table.file}: column {table.title(end.index)} holds whole numbers, which could be labels "
                 f"or values; give --subject-column {label} if they are labels, or else the values' columns, "
                 f"as in --embedding-columns {first}:{last}"
+            )
+
+
+def _refuse_scores_at_the_ends(table: Table, values: list[_Column]) -> None:
+    """Just past a usual width, an end column may be a score or a time: never negative, on its own scale."""
+    extra = len(values) % 16
+    if extra not in (1, 2) or len(values) - extra not in _USUAL_WIDTHS:
+        return
+    sample = np.array([[number_in(str(cell)) for cell in column.cells] for column in values], float)
+    sample[~np.isfinite(sample)] = np.nan  # A bad cell fails each comparison, and is reported later.
+    sizes, spreads = abs(sample).mean(axis=1), sample.std(axis=1)
+    for end in (*range(extra), *range(-extra, 0)):
+        is_larger = sizes[end] > 1.5 * sizes[extra:-extra].max()
+        is_steadier = sample.shape[1] >= 8 and spreads[end] < spreads[extra:-extra].min() / 2
+        if sample[end].min() >= 0 and (is_larger or is_steadier):
+            raise InputFileError(
+                f"{table.file}: column {table.title(values[end].index)} is on another scale than the rest of "
+                f"the {len(values)} numbers, so it may be a score; give --embedding-columns FIRST:LAST"
             )
 
 

@@ -83,5 +83,6 @@ def _numbered_records(file: str, lines: Iterator[str], layout: Layout) -> Iterat
         if row is None and document == []:
             return
         for count, record in enumerate(unwrapper.records(document, layout.subjects_from == "keys"), 1):
-            unseen = {name for name in unseen if not any(is_called(str(key), name) for key in record)}
+            if unseen:
+                unseen = {name for name in unseen if not any(is_called(str(key), name) for key in record)}
             yield row or count, record

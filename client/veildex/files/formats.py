@@ -27,6 +27,7 @@ _COMMENT = ("//", "#", "```")
 def _zip_tables(file: str, stream: IO[bytes], layout: Layout) -> Iterator[Table]:
     with zipfile.ZipFile(stream) as archive:
         if "xl/workbook.xml" in archive.namelist():
+            workbook.check_size(file, archive)
             yield from workbook.workbook_tables(file, stream, layout)
         else:
             yield from arrays.npz_tables(file, archive, layout)

@@ -40,13 +40,17 @@ def last_part(heading: str) -> str:
     return _BETWEEN_PARTS.split(heading)[-1]
 
 
-def means(meaning: str, heading: str) -> bool:
-    return _MEANINGS[meaning].fullmatch(_letters_and_digits(heading)) is not None
+def means(meaning: str, heading: str, *, whole: bool = False) -> bool:
+    """A key that may be a subject, as `a.name` may, is judged `whole`."""
+    return _MEANINGS[meaning].fullmatch(_letters_and_digits(heading, whole)) is not None
 
 
 @lru_cache(1 << 16)
-def _letters_and_digits(heading: str) -> str:
-    return (heading if heading.isalnum() else re.sub(r"[\W_]", "", last_part(heading))).lower()
+def _letters_and_digits(heading: str, whole: bool) -> str:
+    if heading.isalnum():
+        return heading.lower()
+    is_hdf5_path = heading.startswith("/")
+    return re.sub(r"[\W_]", "", heading if whole and not is_hdf5_path else last_part(heading)).lower()
 
 
 @lru_cache(1 << 16)
@@ -64,7 +68,7 @@ def is_called(heading: str, name: str) -> bool:
 def names_values(heading: str, embedding_columns: Sequence[str]) -> bool:
     if embedding_columns:
         return any(is_called(heading, name) for name in embedding_columns)
-    return means("embedding", heading)
+    return means("embedding", heading, whole=True)
 
 
 def numbered_runs(headings: dict[int, str]) -> list[list[tuple[int, int]]]:

@@ -11,6 +11,7 @@ from veildex.files.layout import Layout
 from veildex.files.parallel import parallel_columns
 
 Record = dict[Any, Any]  # A key is a name or, for a cell that has none, a position.
+_VALUE = (Kind.WHOLE, Kind.FRACTION, Kind.EMPTY)
 _NO_VALUE = ("n/a", "N/A", "NA", "null", "None")
 
 
@@ -33,13 +34,13 @@ class Unwrapper:
             yield {0: value}
 
     def _of_object(self, members: Record, by_key: bool) -> Iterator[Record]:
-        nested = {key: value for key, value in members.items() if isinstance(value, list | dict)}
-        wraps_object = [_is_field(key) and isinstance(value, dict) for key, value in nested.items()] == [True]
-        if by_key and not wraps_object:
+        if by_key and not _wraps_one_object(members):
             return self._by_key(members, "key")
         if frame := self._pandas_records(members):
             return map(_flat, frame)
         named = [key for key in members if names_values(key, self.layout.embedding_columns)]
+        if len(named) == 1 and self._is_vector(members[named[0]]):  # By far the commonest.
+            return iter([_flat(members)])
         named = [key for key in named if self._holds_vectors(key, members[key])]
         holders = named or self._unnamed_holders(members)
         has_fields = any(members[key] not in (None, [], {}) for key in members.keys() - holders)
@@ -52,6 +53,7 @@ class Unwrapper:
             return self._under(holders[0], members, by_key)
         if named:
             raise InputFileError(f"{self.file}: the values could be any of {named}; give --embedding-columns")
+        nested = {key: value for key, value in members.items() if isinstance(value, list | dict)}
         fields = {f"{OUTER}{key}": value for key, value in members.items() if key not in nested}
         return (_merged(fields, record) for record in self._by_key(nested, "key"))
 
@@ -83,7 +85,10 @@ class Unwrapper:
     def _unnamed_holders(self, members: Record) -> list[str]:
         """The members that lead to embeddings or, failing those, to records."""
         if holders := [key for key, value in members.items() if self._holds_vectors(key, value)]:
-            return holders
+            # Box is also a surname: a vector as long as an embedding is one, whatever it is called.
+            lengths = {key: len(value) for key, value in members.items() if self._is_vector(value)}
+            alike = [key for key in lengths if lengths[key] == lengths.get(holders[0])]
+            return holders + [key for key in alike if means("geometry", key)]
         if all(isinstance(value, dict) for value in members.values()):
             return list(members)
         lists = [key for key, value in members.items() if self._is_list_of_records(value)]
@@ -105,11 +110,10 @@ class Unwrapper:
         value = _typed_array_as_list(value)
         if not isinstance(value, list):
             return isinstance(value, str) and kind_of(value, self.layout.templates) is Kind.VECTOR
-        ends = {
-            kind_of(None if end in _NO_VALUE else end, self.layout.templates)
-            for end in value[:1] + value[-1:]
-        }
-        return bool(ends) and ends <= {Kind.WHOLE, Kind.FRACTION, Kind.EMPTY}
+        return bool(value) and self._is_number_or_gap(value[0]) and self._is_number_or_gap(value[-1])
+
+    def _is_number_or_gap(self, cell: Any) -> bool:
+        return isinstance(cell, float) or cell in _NO_VALUE or kind_of(cell, self.layout.templates) in _VALUE
 
     def _is_list_of_records(self, value: Any) -> bool:
         """A lone embedding counts as a record, and so does a lone subject where there are no embeddings."""
@@ -125,9 +129,11 @@ class Unwrapper:
             names = list(map(str, members["columns"]))
             rows = zip(members.get("index", range(len(members["data"]))), members["data"], strict=True)
             return ({"index": key} | dict(zip(names, row, strict=True)) for key, row in rows)
-        first: Any = next(iter(members.values()), None)
+        first = next(iter(members.values()), None)
+        if len(members) < 2 or not isinstance(first, dict) or not first:
+            return None
         is_grid = all(isinstance(each, dict) and each.keys() == first.keys() for each in members.values())
-        if len(members) > 1 and is_grid and first and self._is_by_column(members, first):
+        if is_grid and self._is_by_column(members, first):
             return ({"index": key} | {name: column[key] for name, column in members.items()} for key in first)
         return None
 
@@ -150,6 +156,11 @@ class Unwrapper:
 def _is_field(key: str) -> bool:
     """Whether this key is surely no person's name."""
     return means("wrapper", key) or means("embedding", key) or means("subject", key)
+
+
+def _wraps_one_object(members: Record) -> bool:
+    nested = [key for key, value in members.items() if isinstance(value, list | dict)]
+    return len(nested) == 1 and _is_field(nested[0]) and isinstance(members[nested[0]], dict)
 
 
 def _name_values(keys: Iterable[str]) -> bool:
