@@ -13,12 +13,10 @@ from numpy.typing import NDArray
 
 from veildex import limits
 from veildex.errors import InputFileError
-from veildex.files.documents import record_tables
 from veildex.files.headings import is_detail, means, names_values
 from veildex.files.layout import Layout
-from veildex.files.parallel import parallel_columns
-from veildex.files.signatures import PICKLE_ADVICE
-from veildex.files.table import Table, batch_rows, check_shape
+from veildex.files.sources import PICKLE_ADVICE
+from veildex.files.table import Table, batch_rows, check_shape, parallel_columns, record_tables
 
 _ITEM_BYTES_MAX = 16 * limits.DIMENSION_MAX
 _HEADER_BYTES_MAX = 1 << 20  # room for a named field for each value

@@ -1,10 +1,13 @@
-"""The one reader: files in, batches out, with subjects from wherever the layout says.
+"""The one reader: each format gives tables, and the same code makes batches of them all.
 
-The parsers are imported on first use, so that commands which read no file start quickly.
+The formats' modules are imported on first use, so that commands which read no file start quickly.
 """
 
+import re
+import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,10 +16,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veildex.errors import InputFileError
+from veildex.files.cells import to_subject
+from veildex.files.columns import Roles, assign_roles
 from veildex.files.exports import checked
-from veildex.files.headings import ONLY_KEY
+from veildex.files.headings import ONLY_KEY, means
 from veildex.files.layout import Batch, FilePath, Layout
-from veildex.files.sources import PIPE, list_files, name_of
+from veildex.files.sources import PIPE, Source, list_files, name_of, opened
+from veildex.files.table import Table, check_shape
+from veildex.files.values import to_batch
+
+_SUMMARY = re.compile("(grand )?totals?|average", re.I)
+_JSON = re.compile(r'\{\s*("|\}|$)|\[\s*([-+\d"\[\]{]|NaN|null|$)')
+_COMMENT = ("//", "#", "```")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -75,13 +86,11 @@ def read_batches(
 
 
 def _matching_batches(files: list[FilePath], layout: Layout, live: bool) -> Iterator[Batch]:
-    from veildex.files.formats import file_batches
-
     # In alice/1.npy and bob/1.npy, the files' names would make one subject of two people.
     named_files = len({Path(path).parent for path in files}) == 1
     first, only_keys = None, dict[str, FilePath]()
     for path in files:
-        for batch in file_batches(path, layout, named_files=named_files, live=live):
+        for batch in _file_batches(path, layout, named_files=named_files, live=live):
             first = first or (_describe(batch), batch.where(0))
             if _describe(batch) != first[0]:
                 raise InputFileError(
@@ -134,10 +143,88 @@ def _with_subjects(batch: Batch, path: FilePath, layout: Layout) -> Batch:
     return batch
 
 
+def _contents(source: Source, layout: Layout, *, subject_list: bool = False) -> Iterator[Table | Batch]:
+    """Tables, or the finished batches of one of our own files."""
+    from veildex.files import arrays, documents, matlab, parquet, template_lines, text, workbook
+
+    file, stream = source.file, source.stream
+    match source.format:
+        case "raw":
+            return arrays.raw_tables(file, stream, layout)
+        case "npy":
+            return arrays.npy_tables(file, stream, layout)
+        case "parquet":
+            return parquet.parquet_tables(file, stream, layout)
+        case "mat5":
+            return matlab.v5_tables(file, stream, layout)
+        case "mat73" | "hdf5":
+            return matlab.hdf5_tables(file, stream, layout, matlab=source.format == "mat73")
+        case "zip" if "xl/workbook.xml" in (archive := zipfile.ZipFile(stream)).namelist():
+            return workbook.workbook_tables(file, stream, layout)
+        case "zip":
+            return arrays.npz_tables(file, archive, layout)
+    lines, top = source.lines(layout.encoding), []
+    for line in lines:
+        top.append(line)
+        if line.strip() and not line.startswith(_COMMENT):
+            break
+    first, lines = "".join(top[-1:]).lstrip(), chain(top, lines)
+    if template_lines.FIRST_LINE.match(first):
+        return template_lines.template_batches(file, lines)
+    if _JSON.match(first):
+        return documents.json_tables(file, lines, layout)
+    return (text.subject_tables if subject_list else text.text_tables)(file, lines, layout)
+
+
+def _file_batches(path: FilePath, layout: Layout, *, named_files: bool, live: bool) -> Iterator[Batch]:
+    """With `named_files`, a file of one embedding and no possible subject is named after its subject."""
+    table, roles, names, batch = None, None, None, None
+    with opened(path, raw=layout.templates == "raw", live=live) as source:
+        for index, table in enumerate(_contents(source, layout)):
+            if isinstance(table, Batch):
+                yield table
+                continue
+            if roles is None or table.names != names:  # Later JSON records may bring new keys.
+                roles, names = _roles(table, layout, roles), table.names
+            batch = to_batch(table, roles, layout)
+            is_lone = index == 0 and len(batch) == 1 and not (batch.subjects or roles.possible_subjects)
+            if named_files and is_lone and _may_name_a_subject(path):
+                batch = replace(batch, subjects=[Path(path).stem], subjects_source="the files' names")
+            yield batch
+    if table is None and source.format != "parquet":  # A dataset's folder often has an empty part.
+        raise InputFileError(f"{source.file}: expected at least one row of data, but it has no rows")
+    if batch and batch.subjects and not layout.subject_column and _SUMMARY.fullmatch(batch.subjects[-1]):
+        raise InputFileError(
+            f"{batch.where(len(batch) - 1)}: {batch.subjects[-1]!r} looks like a spreadsheet's summary; "
+            "remove the row, or give --subject-column if it is a subject"
+        )
+
+
+def _roles(table: Table, layout: Layout, earlier: Roles | None) -> Roles:
+    roles = assign_roles(table, layout)
+    if earlier and roles.values != earlier.values:
+        raise InputFileError(f"{table.where(0)}: from about here the values have other keys")
+    if earlier and earlier.subject not in (None, roles.subject) and not layout.probes:
+        raise InputFileError(f"{table.where(0)}: the subject has another key here; give --subject-column")
+    return roles
+
+
+def _may_name_a_subject(path: FilePath) -> bool:
+    return path != PIPE and Path(path).is_file() and not means("embedding", Path(path).stem)
+
+
 def read_subjects(path: FilePath, *, column: str | None = None, encoding: str | None = None) -> list[str]:
     """Read subjects in order: one a line, a JSON list, a NumPy array, or a column of a table."""
-    from veildex.files.formats import file_subjects
-
-    return file_subjects(
-        path, Layout(details_only=True, labels_required=True, subject_column=column, encoding=encoding)
-    )
+    layout = Layout(details_only=True, labels_required=True, subject_column=column, encoding=encoding)
+    subjects, index = list[str](), None
+    with opened(path) as source:
+        for table in _contents(source, layout, subject_list=True):
+            if isinstance(table, Batch):
+                raise InputFileError(f"{source.file}: expected subjects, received a file of templates")
+            if index is None:
+                index = 0 if len(table.names) == 1 and not column else assign_roles(table, layout).subject
+            if index is None:
+                raise InputFileError(f"{source.file}: expected a column of subjects; give --subject-column")
+            check_shape(source.file, table.rows[-1], 0)
+            subjects += table.convert(index, to_subject)
+    return subjects

@@ -17,7 +17,7 @@ from veildex.files.table import Table, check_shape
 
 def to_batch(table: Table, roles: Roles, layout: Layout) -> Batch:
     values, records = _matrix(table, roles.values, layout)
-    check_shape(table.file, 0, values.shape[1])
+    check_shape(table.file, table.rows[-1], values.shape[1])
 
     def for_each_embedding(items: Any) -> Any:
         return items if records is None else [items[record] for record in records]

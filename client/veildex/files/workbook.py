@@ -6,26 +6,24 @@ from itertools import islice
 from typing import IO, Any
 
 from veildex.errors import InputFileError, LimitError
-from veildex.files.grid import JOIN, TOP_ROWS, Row, cells_of, grid_tables, values_in_row
 from veildex.files.layout import Layout
 from veildex.files.sources import library
 from veildex.files.table import Table
+from veildex.files.text import JOIN, TOP_ROWS, Row, cells_of, grid_tables, values_in_row
 
 _EXACT_MAX = 1e15  # A spreadsheet keeps 15 digits.
 _UNPACKED_MIB_MAX = 256
 
 
-def check_size(file: str, archive: zipfile.ZipFile) -> None:
-    """A workbook is loaded whole. Its pictures are not, so they do not count."""
-    size_mib = sum(part.file_size for part in archive.infolist() if part.filename.endswith(".xml")) / 2**20
+def workbook_tables(file: str, stream: IO[bytes], layout: Layout) -> Iterator[Table]:
+    # A workbook is loaded whole. Its pictures are not, so they do not count.
+    parts = zipfile.ZipFile(stream).infolist()
+    size_mib = sum(part.file_size for part in parts if part.filename.endswith(".xml")) / 2**20
     if size_mib > _UNPACKED_MIB_MAX:
         raise LimitError(
             f"{file}: expected a workbook of at most {_UNPACKED_MIB_MAX} MiB unpacked, received "
             f"{size_mib:,.1f}; save its table as CSV"
         )
-
-
-def workbook_tables(file: str, stream: IO[bytes], layout: Layout) -> Iterator[Table]:
     stream.seek(0)
     workbook = library("python_calamine", file).load_workbook(stream)
     names = [name for name in workbook.sheet_names if layout.sheet in (None, name)]
