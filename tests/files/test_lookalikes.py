@@ -10,7 +10,7 @@ import pytest
 
 from saving import delimited, saved, write
 from veildex.errors import InputFileError, LimitError
-from veildex.files import read_embeddings
+from veildex.files import read_embeddings, read_subjects
 
 RAW = np.random.default_rng(6).standard_normal((20, 128)).round(4)
 UNIT = (RAW / 11).round(4)
@@ -76,3 +76,37 @@ def test_a_workbook_past_the_limit_is_refused_unread():
             sheet.write(b" " * (1 << 20))
     with pytest.raises(LimitError, match=r"256 MiB.*CSV"):
         read_embeddings(write(stream.getvalue()))
+
+
+@pytest.mark.parametrize("first", ["Box", "Key"])
+@pytest.mark.parametrize("wrap", [lambda v: [v], lambda v: {"embedding": v}], ids=["list", "record"])
+def test_a_surname_that_is_a_heading_above_nested_values(first, wrap):
+    people = {first: wrap(RAW[0].tolist()), "bob": wrap(RAW[1].tolist())}
+    assert read_embeddings(write(json.dumps(people))).subjects == [first, "bob"]
+
+
+def test_a_matrix_under_a_surname_is_not_taken_for_boxes():
+    with pytest.raises(InputFileError, match="--subjects-from keys"):
+        read_embeddings(write(saved(np.savez, Box=RAW[:2], bob=RAW[2:5])))
+
+
+def test_one_of_two_people_with_no_embedding_is_reported():
+    people = {"ann": {"embedding": RAW[0].tolist()}, "bob": {"embedding": None}}
+    with pytest.raises(InputFileError, match=r"row 2.*received nothing"):
+        read_embeddings(write(json.dumps(people)))
+
+
+@pytest.mark.parametrize("first", ["jo@example.id", "a.name"])
+def test_a_first_subject_that_ends_as_a_heading_does(first):
+    assert read_subjects(write(f"{first}\nbob\n")) == [first, "bob"]
+
+
+def test_a_repeated_header_is_nobody():
+    header = ["name", *range(128)]
+    found = read_embeddings(write(delimited([header, ["ann", *RAW[0]], header, ["bob", *RAW[1]]])))
+    assert (found.subjects, found.embeddings.tolist()) == (["ann", "bob"], RAW[:2].tolist())
+
+
+def test_class_names_with_no_rows():
+    with pytest.raises(InputFileError, match="no rows"):
+        read_embeddings(write(saved(np.savez, embeddings=RAW[:0], labels=np.arange(0), classes=["a", "b"])))

@@ -163,10 +163,11 @@ def _main_array(file: str, arrays: dict[str, Stored], layout: Layout) -> str:
             name: each for name, each in arrays.items() if each.dtype.kind in "biuf" and each.shape != (1,)
         }
         matrices = [name for name in numeric if len(numeric[name].shape) > 1 and not means("geometry", name)]
-        # A vector as wide as the matrix may be one more person's, which must not be dropped.
-        row_types = {(numeric[name].shape[1:], numeric[name].dtype) for name in matrices}
-        alike = [name for name, each in numeric.items() if (each.shape, each.dtype) in row_types]
-        choices = matrices + [name for name in alike if not is_detail(name)] or list(numeric) or list(arrays)
+        # An array as wide as the matrix may be one more person's, which must not be dropped.
+        row_types = {(numeric[name].shape[-1], numeric[name].dtype) for name in matrices}
+        alike = [name for name, each in numeric.items() if (each.shape[-1], each.dtype) in row_types]
+        choices = [name for name in alike if len(numeric[name].shape) > 1 or not is_detail(name)]
+        choices = choices or list(numeric) or list(arrays)
     if len(choices) != 1:
         raise InputFileError(
             f"{file}: expected one array of embeddings among {list(arrays)[:8]}; name it with "

@@ -151,10 +151,14 @@ class _Unwrapper:
     def _unnamed_holders(self, members: Record) -> list[str]:
         """The members that lead to embeddings or, failing those, to records."""
         if holders := [key for key, value in members.items() if self._holds_vectors(key, value)]:
-            # Box is also a surname: a vector as long as an embedding is one, whatever it is called.
-            lengths = {key: len(value) for key, value in members.items() if self._is_vector(value)}
-            alike = [key for key in lengths if lengths[key] == lengths.get(holders[0])]
-            return holders + [key for key in alike if means("geometry", key)]
+            # A member built like one of these is a person too, though called Box, or with no face found.
+            build = _build(members[holders[0]])
+            alike = [
+                key
+                for key in members
+                if build and _build(members[key]) == build and not means("subject", key)
+            ]
+            return list(dict.fromkeys(holders + alike))
         if all(isinstance(value, dict) for value in members.values()):
             return list(members)
         lists = [key for key, value in members.items() if self._is_list_of_records(value)]
@@ -204,6 +208,8 @@ class _Unwrapper:
         return None
 
     def _is_by_column(self, members: Record, first: Record) -> bool:
+        if any(names_values(key, self.layout.embedding_columns) for key in first):
+            return False
         if any(names_values(key, self.layout.embedding_columns) or means("subject", key) for key in members):
             return True
         kinds = [kind_of(cell) for cell in first.values()]
@@ -222,6 +228,13 @@ class _Unwrapper:
 def _is_field(key: str) -> bool:
     """Whether this key is surely no person's name."""
     return means("wrapper", key) or means("embedding", key) or means("subject", key)
+
+
+def _build(value: Any) -> Any:
+    """An object's keys, or the length and type of the innermost list."""
+    if isinstance(value, list) and value:
+        return _build(value[0]) if isinstance(value[0], list | dict) else (len(value), type(value[0]))
+    return value.keys() if isinstance(value, dict) else None
 
 
 def _wraps_one_object(members: Record) -> bool:

@@ -116,7 +116,7 @@ def _with_class_names(file: str, members: dict[str, Any]) -> dict[str, Any]:
         return members
     names, labels = (np.asarray(members[name][0 : len(members[name])]) for name in name_lists + label_lists)
     others = {name: member for name, member in members.items() if name not in name_lists + label_lists}
-    if labels.dtype.kind not in "iuf":
+    if labels.dtype.kind not in "iuf" or not labels.size:
         return others | {label_lists[0]: labels}
     # Python counts from 0 and MATLAB from 1. Only a label at the very end of the range shows which it is.
     start = 0 if labels.min() == 0 else 1 if labels.max() == len(names) else None

@@ -191,8 +191,8 @@ def _is_heading(cell: str, layout: Layout) -> bool:
     options = [layout.subject_column, *layout.group_columns, *layout.attribute_columns]
     if any(name and number_in(str(name)) is None and is_called(cell, name) for name in options):
         return True
-    names_values = means("embedding", cell) and not layout.details_only
-    return names_values or (means("subject", cell) and cell.lower() != "key")
+    names_values = means("embedding", cell, whole=True) and not layout.details_only
+    return names_values or (means("subject", cell, whole=True) and cell.lower() != "key")
 
 
 def grid_tables(file: str, rows: Iterator[Row | None], layout: Layout) -> Iterator[Table]:
@@ -209,13 +209,17 @@ def grid_tables(file: str, rows: Iterator[Row | None], layout: Layout) -> Iterat
             break
     if not top:
         return
+    header = None
     if layout.details_only or not any(counts):
         names, start = _header_of_details(file, top, layout)
     else:
         first = next(index for index, count in enumerate(counts) if count > max(counts) / 2)
         names, start = _header_above(top, first, layout)
+        header = top[start - 1][1] if any(names) else None
     check_shape(file, 0, len(names) // 2)  # Leaves room for the details beside the values.
-    for chunk in chunks(chain(top[start:], pause, rows), min(batch_rows(len(names)), 2048)):
+    # Appending to a file repeats its header, and 0, 1, 2... would pass for values.
+    below = (row for row in chain(top[start:], pause, rows) if row is None or row[1] != header)
+    for chunk in chunks(below, min(batch_rows(len(names)), 2048)):
         joined_rows = [_with_width(file, row, names) for row in chunk]
         yield _GridTable(file, names, [number for number, _ in chunk], joined_rows=joined_rows)
 
