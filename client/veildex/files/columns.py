@@ -22,7 +22,7 @@ _DATE_OR_IMAGE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:.*)?|true|false|.*\.(jpe?
 class Roles:
     values: list[int]
     subject: int | None
-    possible_subjects: list[int]  # If there are any, the file's name cannot stand in for the subject.
+    may_have_subject: bool  # If so, the file's name cannot stand in for the subject.
     groups: list[int]
     attributes: list[int]
 
@@ -62,11 +62,11 @@ def assign_roles(table: Table, layout: Layout) -> Roles:
     if not values and not layout.details_only:
         values = [column.index for column in _value_columns(table, free, layout)]
     if subject is not None or layout.labels or layout.subjects_from:
-        return Roles(values, subject, [], groups, attributes)
+        return Roles(values, subject, False, groups, attributes)
     taken.update(values)
     possible = _possible_subjects([column for column in free if column.index not in taken], any(table.names))
     subject = _certain_subject(table, possible, layout)
-    return Roles(values, subject, [column.index for column in possible], groups, attributes)
+    return Roles(values, subject, bool(possible), groups, attributes)
 
 
 def find(table: Table, name: str, flag: str) -> int:
@@ -104,9 +104,8 @@ def _value_columns(table: Table, free: list[_Column], layout: Layout) -> list[_C
     choices = [[column] for column in named if column.kind is Kind.VECTOR]
     if not choices:
         lists = [column for column in others if column.kind is Kind.VECTOR]
-        choices = [[column] for column in lists if not means("geometry", column.name)] + _numbered(
-            table, others
-        )
+        choices = [[column] for column in lists if not means("geometry", column.name)]
+        choices += _numbered(table, others)
         bare = [column for column in others if not column.name and column.kind is Kind.FRACTION]
         if choices and len(bare) > 4:  # More than a box and a score, so the list may be the detail.
             choices.append(bare)

@@ -12,14 +12,10 @@ from veildex.files.cells import Kind, kind_of
 from veildex.files.headings import ONLY_KEY, OUTER, counts_up, is_called, means, names_values, numbered_runs
 from veildex.files.layout import Layout
 from veildex.files.sources import PAUSE
-from veildex.files.table import Record, Table, parallel_columns, record_tables
+from veildex.files.table import Record, parallel_columns
 
 _VALUE = (Kind.WHOLE, Kind.FRACTION, Kind.EMPTY)
 _NO_VALUE = ("n/a", "N/A", "NA", "null", "None")
-
-
-def json_tables(file: str, lines: Iterator[str], layout: Layout) -> Iterator[Table]:
-    return record_tables(file, _numbered_records(file, lines, layout))
 
 
 def parse(file: str, text: str, line: int = 1) -> Any:
@@ -65,7 +61,7 @@ def _documents(file: str, lines: Iterator[str]) -> Iterator[tuple[int | None, An
                 yield row, parse(file, line.rstrip(), row)
 
 
-def _numbered_records(file: str, lines: Iterator[str], layout: Layout) -> Iterator[tuple[int, Record] | None]:
+def json_records(file: str, lines: Iterator[str], layout: Layout) -> Iterator[tuple[int, Record] | None]:
     unwrapper, unseen = _Unwrapper(file, layout), {*layout.group_columns, *layout.attribute_columns}
     for item in _documents(file, lines):
         if item is None:
@@ -133,10 +129,8 @@ class _Unwrapper:
         fields = _flat({key: value for key, value in members.items() if key != holder})
         items, columns = [members[holder]], {}
         if self._is_list_of_records(members[holder]):
-            items, lists = (
-                members[holder],
-                {key: each for key, each in fields.items() if isinstance(each, list)},
-            )
+            items = members[holder]
+            lists = {key: each for key, each in fields.items() if isinstance(each, list)}
             if any(means("subject", key) for key in fields.keys() - lists.keys()):  # One person's groups.
                 lists = {key: each for key, each in lists.items() if key not in self.layout.group_columns}
             columns = parallel_columns(self.file, lists | {holder: items}, holder, self.layout)
@@ -153,12 +147,8 @@ class _Unwrapper:
         if holders := [key for key, value in members.items() if self._holds_vectors(key, value)]:
             # A member built like one of these is a person too, though called Box, or with no face found.
             build = _build(members[holders[0]])
-            alike = [
-                key
-                for key in members
-                if build and _build(members[key]) == build and not means("subject", key)
-            ]
-            return list(dict.fromkeys(holders + alike))
+            alike = [key for key, value in members.items() if build and _build(value) == build]
+            return list(dict.fromkeys(holders + [key for key in alike if not means("subject", key)]))
         if all(isinstance(value, dict) for value in members.values()):
             return list(members)
         lists = [key for key, value in members.items() if self._is_list_of_records(value)]
@@ -231,9 +221,9 @@ def _is_field(key: str) -> bool:
 
 
 def _build(value: Any) -> Any:
-    """An object's keys, or the length and type of the innermost list."""
+    """An object's keys, or the length of the innermost list of fractions."""
     if isinstance(value, list) and value:
-        return _build(value[0]) if isinstance(value[0], list | dict) else (len(value), type(value[0]))
+        return len(value) if isinstance(value[0], float) else _build(value[0])
     return value.keys() if isinstance(value, dict) else None
 
 

@@ -22,7 +22,7 @@ from veildex.files.exports import checked
 from veildex.files.headings import ONLY_KEY, means
 from veildex.files.layout import Batch, FilePath, Layout
 from veildex.files.sources import PIPE, Source, list_files, name_of, opened
-from veildex.files.table import Table, check_shape
+from veildex.files.table import Table, check_shape, record_tables
 from veildex.files.values import to_batch
 
 _SUMMARY = re.compile("(grand )?totals?|average", re.I)
@@ -159,9 +159,10 @@ def _contents(source: Source, layout: Layout, *, subject_list: bool = False) -> 
             return matlab.v5_tables(file, stream, layout)
         case "mat73" | "hdf5":
             return matlab.hdf5_tables(file, stream, layout, matlab=source.format == "mat73")
-        case "zip" if "xl/workbook.xml" in (archive := zipfile.ZipFile(stream)).namelist():
-            return workbook.workbook_tables(file, stream, layout)
         case "zip":
+            archive = zipfile.ZipFile(stream)
+            if "xl/workbook.xml" in archive.namelist():
+                return workbook.workbook_tables(file, stream, layout)
             return arrays.npz_tables(file, archive, layout)
     lines, top = source.lines(layout.encoding), []
     for line in lines:
@@ -172,7 +173,7 @@ def _contents(source: Source, layout: Layout, *, subject_list: bool = False) -> 
     if template_lines.FIRST_LINE.match(first):
         return template_lines.template_batches(file, lines)
     if _JSON.match(first):
-        return documents.json_tables(file, lines, layout)
+        return record_tables(file, documents.json_records(file, lines, layout))
     return (text.subject_tables if subject_list else text.text_tables)(file, lines, layout)
 
 
@@ -187,7 +188,7 @@ def _file_batches(path: FilePath, layout: Layout, *, named_files: bool, live: bo
             if roles is None or table.names != names:  # Later JSON records may bring new keys.
                 roles, names = _roles(table, layout, roles), table.names
             batch = to_batch(table, roles, layout)
-            is_lone = index == 0 and len(batch) == 1 and not (batch.subjects or roles.possible_subjects)
+            is_lone = index == 0 and len(batch) == 1 and not (batch.subjects or roles.may_have_subject)
             if named_files and is_lone and _may_name_a_subject(path):
                 batch = replace(batch, subjects=[Path(path).stem], subjects_source="the files' names")
             yield batch

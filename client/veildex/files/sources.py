@@ -185,8 +185,9 @@ def opened(path: FilePath, *, raw: bool = False, live: bool = False) -> Iterator
 def _format_of(file: str, head: bytes) -> str:
     """One of the binary formats, or "text"."""
     known = next((name for signature, name in _BINARY.items() if head.startswith(signature)), "text")
-    extension = file.rpartition(".")[2].lower() if "." in file and known in ("text", "zip") else None
-    for signature, extensions, advice in _NOT_READ:
-        if (known == "text" and re.match(signature, head)) or extension in extensions.split():
-            raise InputFileError(f"{file} {advice}")
+    if known in ("text", "zip"):
+        extension = Path(file).suffix[1:].lower()
+        for signature, extensions, advice in _NOT_READ:
+            if (known == "text" and re.match(signature, head)) or extension in extensions.split():
+                raise InputFileError(f"{file} {advice}")
     return known
