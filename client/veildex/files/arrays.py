@@ -1,5 +1,7 @@
 """NumPy files, raw bytes and any named arrays, a slice at a time. Mapped pages would count as memory."""
 
+from __future__ import annotations  # Else the nested functions evaluate theirs again for each file.
+
 import io
 import math
 import zipfile
@@ -33,7 +35,7 @@ class Stored:
     group: str = ""  # in HDF5, where it may be named after the subject
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], dtype: np.dtype[Any], load: Callable[[], NDArray[Any]]) -> "Stored":
+    def of(cls, shape: tuple[int, ...], dtype: np.dtype[Any], load: Callable[[], NDArray[Any]]) -> Stored:
         whole = cache(lambda: np.atleast_1d(load().squeeze()))
         return cls(squeezed(shape), dtype, lambda part: whole()[part], lambda part: whole().T[part])
 
@@ -43,10 +45,10 @@ class Stored:
     def __getitem__(self, part: slice) -> Any:
         return self.rows(part)
 
-    def transposed(self) -> "Stored":
+    def transposed(self) -> Stored:
         return Stored(self.shape[::-1], self.dtype, self.columns, self.rows)
 
-    def as_matrix(self) -> "Stored":
+    def as_matrix(self) -> Stored:
         if len(self.shape) > 1 or self.dtype.kind not in "biuf":
             return self
         return replace(self, shape=(1, *self.shape), rows=lambda _: self[0 : len(self)][None])

@@ -3,6 +3,7 @@
 The formats' modules are imported on first use, so that commands which read no file start quickly.
 """
 
+import os
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -189,8 +190,8 @@ def _file_batches(path: FilePath, layout: Layout, *, named_files: bool, live: bo
                 roles, names = _roles(table, layout, roles), table.names
             batch = to_batch(table, roles, layout)
             is_lone = index == 0 and len(batch) == 1 and not (batch.subjects or roles.may_have_subject)
-            if named_files and is_lone and _may_name_a_subject(path):
-                batch = replace(batch, subjects=[Path(path).stem], subjects_source="the files' names")
+            if named_files and is_lone:
+                batch = _named_after_file(batch, path)
             yield batch
     if table is None and source.format != "parquet":  # A dataset's folder often has an empty part.
         raise InputFileError(f"{source.file}: expected at least one row of data, but it has no rows")
@@ -210,8 +211,11 @@ def _roles(table: Table, layout: Layout, earlier: Roles | None) -> Roles:
     return roles
 
 
-def _may_name_a_subject(path: FilePath) -> bool:
-    return path != PIPE and Path(path).is_file() and not means("embedding", Path(path).stem)
+def _named_after_file(batch: Batch, path: FilePath) -> Batch:
+    stem = Path(path).stem
+    if path == PIPE or not os.path.isfile(path) or means("embedding", stem, whole=True):
+        return batch
+    return replace(batch, subjects=[stem], subjects_source="the files' names")
 
 
 def read_subjects(path: FilePath, *, column: str | None = None, encoding: str | None = None) -> list[str]:
