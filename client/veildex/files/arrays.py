@@ -1,5 +1,7 @@
 """NumPy files, raw bytes and any named arrays, a slice at a time. Mapped pages would count as memory."""
 
+from __future__ import annotations  # Else the nested functions evaluate theirs again for each file.
+
 import io
 import math
 import zipfile
@@ -13,12 +15,10 @@ from numpy.typing import NDArray
 
 from veildex import limits
 from veildex.errors import InputFileError
-from veildex.files.documents import record_tables
 from veildex.files.headings import is_detail, means, names_values
 from veildex.files.layout import Layout
-from veildex.files.parallel import parallel_columns
-from veildex.files.signatures import PICKLE_ADVICE
-from veildex.files.table import Table, batch_rows, check_shape
+from veildex.files.sources import PICKLE_ADVICE
+from veildex.files.table import Table, batch_rows, check_shape, parallel_columns, record_tables
 
 _ITEM_BYTES_MAX = 16 * limits.DIMENSION_MAX
 _HEADER_BYTES_MAX = 1 << 20  # room for a named field for each value
@@ -35,7 +35,7 @@ class Stored:
     group: str = ""  # in HDF5, where it may be named after the subject
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], dtype: np.dtype[Any], load: Callable[[], NDArray[Any]]) -> "Stored":
+    def of(cls, shape: tuple[int, ...], dtype: np.dtype[Any], load: Callable[[], NDArray[Any]]) -> Stored:
         whole = cache(lambda: np.atleast_1d(load().squeeze()))
         return cls(squeezed(shape), dtype, lambda part: whole()[part], lambda part: whole().T[part])
 
@@ -45,10 +45,10 @@ class Stored:
     def __getitem__(self, part: slice) -> Any:
         return self.rows(part)
 
-    def transposed(self) -> "Stored":
+    def transposed(self) -> Stored:
         return Stored(self.shape[::-1], self.dtype, self.columns, self.rows)
 
-    def as_matrix(self) -> "Stored":
+    def as_matrix(self) -> Stored:
         if len(self.shape) > 1 or self.dtype.kind not in "biuf":
             return self
         return replace(self, shape=(1, *self.shape), rows=lambda _: self[0 : len(self)][None])
@@ -149,7 +149,7 @@ def _are_named_after_subjects(arrays: dict[str, Stored], layout: Layout) -> bool
     """Matrices alone could as well be `train` and `test`."""
     for name, array in arrays.items():
         is_field = names_values(name, layout.embedding_columns) or name in ("arr_0", "X", "mean")
-        if is_field or means("subject", name) or array.group or array.dtype.kind not in "biuf":
+        if is_field or means("subject", name, whole=True) or array.group or array.dtype.kind not in "biuf":
             return False
     vectors = [array for array in arrays.values() if len(array.shape) == 1]
     is_uniform = len({(array.shape[-1], array.dtype.kind) for array in arrays.values()}) == 1
@@ -165,10 +165,11 @@ def _main_array(file: str, arrays: dict[str, Stored], layout: Layout) -> str:
             name: each for name, each in arrays.items() if each.dtype.kind in "biuf" and each.shape != (1,)
         }
         matrices = [name for name in numeric if len(numeric[name].shape) > 1 and not means("geometry", name)]
-        # A vector as wide as the matrix may be one more person's, which must not be dropped.
-        row_types = {(numeric[name].shape[1:], numeric[name].dtype) for name in matrices}
-        alike = [name for name, each in numeric.items() if (each.shape, each.dtype) in row_types]
-        choices = matrices + [name for name in alike if not is_detail(name)] or list(numeric) or list(arrays)
+        # An array as wide as the matrix may be one more person's, which must not be dropped.
+        row_types = {(numeric[name].shape[-1], numeric[name].dtype) for name in matrices}
+        alike = [name for name, each in numeric.items() if (each.shape[-1], each.dtype) in row_types]
+        choices = [name for name in alike if len(numeric[name].shape) > 1 or not is_detail(name)]
+        choices = choices or list(numeric) or list(arrays)
     if len(choices) != 1:
         raise InputFileError(
             f"{file}: expected one array of embeddings among {list(arrays)[:8]}; name it with "

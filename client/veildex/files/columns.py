@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from veildex.errors import InputFileError
 from veildex.files.cells import Kind, kind_of, number_in
 from veildex.files.headings import ONLY_KEY, OUTER, is_called, is_detail, means, numbered_runs
@@ -12,6 +14,7 @@ from veildex.files.layout import Layout
 from veildex.files.table import Table
 
 _NUMERIC = (Kind.WHOLE, Kind.FRACTION)
+_USUAL_WIDTHS = {16, 32, *range(64, 4097, 64)}
 _DATE_OR_IMAGE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:.*)?|true|false|.*\.(jpe?g|png|bmp|webp)", re.I)
 
 
@@ -19,7 +22,7 @@ _DATE_OR_IMAGE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:.*)?|true|false|.*\.(jpe?
 class Roles:
     values: list[int]
     subject: int | None
-    possible_subjects: list[int]  # If there are any, the file's name cannot stand in for the subject.
+    may_have_subject: bool  # If so, the file's name cannot stand in for the subject.
     groups: list[int]
     attributes: list[int]
 
@@ -59,11 +62,11 @@ def assign_roles(table: Table, layout: Layout) -> Roles:
     if not values and not layout.details_only:
         values = [column.index for column in _value_columns(table, free, layout)]
     if subject is not None or layout.labels or layout.subjects_from:
-        return Roles(values, subject, [], groups, attributes)
+        return Roles(values, subject, False, groups, attributes)
     taken.update(values)
     possible = _possible_subjects([column for column in free if column.index not in taken], any(table.names))
     subject = _certain_subject(table, possible, layout)
-    return Roles(values, subject, [column.index for column in possible], groups, attributes)
+    return Roles(values, subject, bool(possible), groups, attributes)
 
 
 def find(table: Table, name: str, flag: str) -> int:
@@ -101,9 +104,8 @@ def _value_columns(table: Table, free: list[_Column], layout: Layout) -> list[_C
     choices = [[column] for column in named if column.kind is Kind.VECTOR]
     if not choices:
         lists = [column for column in others if column.kind is Kind.VECTOR]
-        choices = [[column] for column in lists if not means("geometry", column.name)] + _numbered(
-            table, others
-        )
+        choices = [[column] for column in lists if not means("geometry", column.name)]
+        choices += _numbered(table, others)
         bare = [column for column in others if not column.name and column.kind is Kind.FRACTION]
         if choices and len(bare) > 4:  # More than a box and a score, so the list may be the detail.
             choices.append(bare)
@@ -113,9 +115,10 @@ def _value_columns(table: Table, free: list[_Column], layout: Layout) -> list[_C
             f"{table.titles(choice[0].index for choice in choices)}; choose with --embedding-columns"
         )
     values = choices[0] if choices else named if len(named) == 1 else _unnamed_numbers(table, others)
-    if len(values) > 1 and (not values[0].name or values[0].name.isdecimal()) and len(others) == len(free):
-        has_text = any(column.kind is Kind.TEXT for column in free)
-        _refuse_labels_at_the_ends(table, values, layout, has_text)
+    if len(values) > 1 and (not values[0].name or values[0].name.isdecimal()):
+        if len(others) == len(free):
+            _refuse_labels_at_the_ends(table, values, layout, any(each.kind is Kind.TEXT for each in free))
+        _refuse_scores_at_the_ends(table, values)
     return values
 
 
@@ -184,6 +187,24 @@ def _refuse_labels_at_the_ends(table: Table, values: list[_Column], layout: Layo
                 f"{table.file}: column {table.title(end.index)} holds whole numbers, which could be labels "
                 f"or values; give --subject-column {label} if they are labels, or else the values' columns, "
                 f"as in --embedding-columns {first}:{last}"
+            )
+
+
+def _refuse_scores_at_the_ends(table: Table, values: list[_Column]) -> None:
+    """Just past a usual width, an end column may be a score or a time: never negative, on its own scale."""
+    extra = len(values) % 16
+    if extra not in (1, 2) or len(values) - extra not in _USUAL_WIDTHS:
+        return
+    sample = np.array([[number_in(str(cell)) for cell in column.cells] for column in values], float)
+    sample[~np.isfinite(sample)] = np.nan  # A bad cell fails each comparison, and is reported later.
+    sizes, spreads = abs(sample).mean(axis=1), sample.std(axis=1)
+    for end in (*range(extra), *range(-extra, 0)):
+        is_larger = sizes[end] > 1.5 * sizes[extra:-extra].max()
+        is_steadier = sample.shape[1] >= 8 and spreads[end] < spreads[extra:-extra].min() / 2
+        if sample[end].min() >= 0 and (is_larger or is_steadier):
+            raise InputFileError(
+                f"{table.file}: column {table.title(values[end].index)} is on another scale than the rest of "
+                f"the {len(values)} numbers, so it may be a score; give --embedding-columns FIRST:LAST"
             )
 
 
