@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from veildex import limits
 from veildex.errors import InputFileError
-from veildex.files.headings import is_detail, means, names_values
+from veildex.files.headings import is_detail, means, names_values, refuse_if_a_name
 from veildex.files.layout import Layout
 from veildex.files.sources import PICKLE_ADVICE
 from veildex.files.table import Table, batch_rows, check_shape, parallel_columns, record_tables
@@ -175,7 +175,10 @@ def _main_array(file: str, arrays: dict[str, Stored], layout: Layout) -> str:
             f"{file}: expected one array of embeddings among {list(arrays)[:8]}; name it with "
             "--embedding-columns, or give --subjects-from keys if the arrays are named after subjects"
         )
-    return choices[0]
+    [main] = choices
+    if main.istitle() and len(arrays[main].shape) == 1 and not layout.embedding_columns:
+        refuse_if_a_name(file, main, (name for name in arrays if arrays[name].shape == arrays[main].shape))
+    return main
 
 
 def _keyed_records(file: str, arrays: dict[str, Stored]) -> Iterator[dict[str, Any]]:

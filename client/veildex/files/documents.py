@@ -9,7 +9,16 @@ from typing import Any
 
 from veildex.errors import InputFileError
 from veildex.files.cells import Kind, kind_of
-from veildex.files.headings import ONLY_KEY, OUTER, counts_up, is_called, means, names_values, numbered_runs
+from veildex.files.headings import (
+    ONLY_KEY,
+    OUTER,
+    counts_up,
+    is_called,
+    means,
+    names_values,
+    numbered_runs,
+    refuse_if_a_name,
+)
 from veildex.files.layout import Layout
 from veildex.files.sources import PAUSE
 from veildex.files.table import Record, parallel_columns
@@ -102,6 +111,10 @@ class _Unwrapper:
             return map(_flat, frame)
         named = [key for key in members if names_values(key, self.layout.embedding_columns)]
         if len(named) == 1 and self._is_vector(members[named[0]]):  # By far the commonest.
+            if named[0].istitle() and not self.layout.embedding_columns:
+                lists = {str(key): each for key, each in members.items() if isinstance(each, list)}
+                as_long = (key for key, each in lists.items() if len(each) == len(members[named[0]]))
+                refuse_if_a_name(self.file, named[0], as_long)
             return iter([_flat(members)])
         named = [key for key in named if self._holds_vectors(key, members[key])]
         holders = named or self._unnamed_holders(members)

@@ -2,8 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+
+from veildex.errors import InputFileError
 
 OUTER = "outer."  # before the name of a JSON field that lies outside the record with the embedding
 ONLY_KEY = OUTER + "only key"  # the key of an object with one member: a subject, or just a wrapper
@@ -69,6 +71,15 @@ def names_values(heading: str, embedding_columns: Sequence[str]) -> bool:
     if embedding_columns:
         return any(is_called(heading, name) for name in embedding_columns)
     return means("embedding", heading, whole=True)
+
+
+def refuse_if_a_name(file: str, key: str, others_as_long: Iterable[str]) -> None:
+    """`Rep` beside `Ann`, with as many values, may be a person and not the embedding's field."""
+    if any(other != key and other[:1].isupper() for other in others_as_long):
+        raise InputFileError(
+            f"{file}: {key!r} could be the embedding's field or one more subject; give --embedding-columns "
+            f"{key} for the first, or --subjects-from keys for the second"
+        )
 
 
 def numbered_runs(headings: dict[int, str]) -> list[list[tuple[int, int]]]:
