@@ -4,7 +4,8 @@ This is what dedupe and evaluation take from the server. The functions check no 
 templates of one format, as `to_words` returns them.
 """
 
-from veildex_server.index.join import Criteria, Join, RowPairs
+from veildex_server.index.join import Criteria, Join, RowPairs, pair_ns
+from veildex_server.index.rounds import Rounds, Side, Workload, join_in_rounds, plan_rounds, stripes_of
 from veildex_server.index.searcher import usable_cores
 from veildex_server.kernels.jit import Bytes, Ints, Words
 from veildex_server.kernels.patterns import most_frequent, visiting_order
@@ -17,11 +18,18 @@ __all__ = [
     "Criteria",
     "Ints",
     "Join",
+    "Rounds",
     "RowPairs",
+    "Side",
     "Texts",
     "Words",
+    "Workload",
     "distances",
+    "join_in_rounds",
     "most_frequent",
+    "pair_ns",
+    "plan_rounds",
+    "stripes_of",
     "to_words",
     "usable_cores",
     "visiting_order",

@@ -1,6 +1,7 @@
 """Find every pair within a radius between arrays of templates in memory, by the scan that searches blocks.
 
-There are no subjects here, and no limit on how many rows a probe may match.
+There are no subjects here, and no limit on how many rows a probe may match. `rounds` finds most of the
+pairs without looking at all.
 """
 
 from collections.abc import Iterator
@@ -56,11 +57,29 @@ def _planes_of(rows: Words, bits: int) -> Words:
     return _aligned(np.concatenate(list(blocks.stripes(pieces, len(rows), bits))))
 
 
+def _filters_for(rows: Words, criteria: Criteria) -> filters.Filters:
+    bits, symbol_bits, radius, recall = criteria
+    need = filters.Need(
+        model=ErrorModel(bits // symbol_bits),
+        symbol_bits=symbol_bits,
+        spread=filters.Spread.of(rows, bits, symbol_bits),
+        radius=radius,
+        recall=promised(recall),
+        batched=True,
+    )
+    return filters.choose(need, radius)
+
+
+def pair_ns(rows: Words, criteria: Criteria) -> float:
+    """What a `Join` of such rows costs for each probe and row."""
+    return float(_filters_for(rows, criteria).row_ns[criteria.radius])
+
+
 class Join:
     """One or more templates, sliced into planes once, for any number of probes. One thread may use it."""
 
     def __init__(self, rows: Words, criteria: Criteria) -> None:
-        bits, symbol_bits, radius, recall = self._criteria = criteria
+        self._criteria, bits = criteria, criteria.bits
         self._rows, self._planes = _aligned(rows), _planes_of(rows, bits)
         segment = SegmentRecord(
             row_count=len(rows),
@@ -68,15 +87,7 @@ class Join:
             planes=planes.record(self._planes, len(rows), bits),
         )
         self._segments = np.array([segment], SEGMENT)
-        need = filters.Need(
-            model=ErrorModel(bits // symbol_bits),
-            symbol_bits=symbol_bits,
-            spread=filters.Spread.of(rows, bits, symbol_bits),
-            radius=radius,
-            recall=promised(recall),
-            batched=True,
-        )
-        self._filters = filters.choose(need, radius)
+        self._filters = _filters_for(rows, criteria)
         self._ranges = ranges_of(0, len(rows), bits, not self._filters.sieve_width)
         self._bell, self._scratch = np.zeros(1, np.int64), new_scratch()
 
