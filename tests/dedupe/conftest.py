@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 import veildex
+from support import external, near, random_templates
 from veildex_tools.cli import veildex as program
 
 
@@ -58,4 +59,14 @@ def faces(lfw):
 def face_gallery(grpc_client, faces):
     gallery = grpc_client.create_gallery("faces", faces.templates.format, threshold=faces.threshold)
     gallery.enrol(faces.subjects, faces.templates)
+    return gallery
+
+
+@pytest.fixture
+def large_gallery(grpc_client, random):
+    """Enough for rounds to pay. For i below 3,000, a{i} and b{i} are right at the threshold."""
+    people = random_templates(random, 37_000, external(512))
+    templates = veildex.Templates.concatenate([people, near(random, people[:3000], 110)])
+    gallery = grpc_client.create_gallery("large", templates.format, threshold=110)
+    gallery.enrol([*(f"a{row}" for row in range(37_000)), *(f"b{row}" for row in range(3000))], templates)
     return gallery

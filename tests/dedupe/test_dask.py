@@ -143,3 +143,17 @@ def test_a_cluster_that_cannot_work_is_refused(grpc_client, dedupe, tmp_path, mo
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         assert "cannot connect to the scheduler" in dedupe("g", "--scheduler", address).stderr
     assert dedupe.files() == []
+
+
+def test_rounds_find_the_same_pairs_on_dask_and_resume_locally(large_gallery, dedupe, tmp_path, monkeypatch):
+    arguments = "large", "--recall", 0.99, "--overwrite"
+    local = dedupe(*arguments)
+    assert "within buckets" in local.stderr
+    with cluster(tmp_path, 1) as (address, (scheduler, _)):
+        assert dedupe(*arguments, "--scheduler", address).pairs == local.pairs
+        killing_halfway(monkeypatch, scheduler)
+        monkeypatch.setattr(module, "TASKS_IN_FLIGHT", 1)
+        assert "run again to resume" in dedupe(*arguments, "--scheduler", address).stderr
+    resumed = dedupe(*arguments)
+    assert resumed.pairs == local.pairs
+    assert "Resumed" in resumed.stderr

@@ -261,3 +261,61 @@ def test_other_files_are_left_alone(grpc_client, dedupe):
     assert (dedupe.out.read_text(), resume.read_text()) == ("mine", "not a resume file" * 20)
     dedupe.out = dedupe.out / "absent" / "pairs.csv"
     assert "cannot keep working files" in dedupe("g").stderr
+
+
+@pytest.mark.parametrize("chunks", [(), ("--chunk-rows", 20_000)])
+def test_rounds_keep_the_promise_for_pairs_far_apart(large_gallery, dedupe, chunks):
+    result = dedupe("large", "--recall", 0.9, *chunks)
+    assert "within buckets" in result.stderr
+    assert 0.9 * 3000 <= len(result.pairs) < 0.96 * 3000
+    assert all((a[1:], apart) == (b[1:], 110) for a, b, apart, _ in result.pairs)
+
+
+def test_all_pairs_are_compared_where_rounds_do_not_pay(large_gallery, grpc_client, dedupe, random):
+    exact = dedupe("large")
+    assert len(exact.pairs) == 3000
+    enrol(grpc_client, "few", ["x", "y"], random_templates(random, 2, external(512)), 110)
+    few = dedupe("few", "--against", "large", "--recall", 0.9, "--overwrite")
+    assert few.pairs == []
+    assert "within buckets" not in exact.stderr + few.stderr
+
+
+@pytest.mark.parametrize("against", [False, True])
+def test_enough_rounds_equal_brute_force(grpc_client, dedupe, random, monkeypatch, against):
+    monkeypatch.setattr(module, "plan_rounds", lambda *_, **__: module.Rounds(50, 4, 128, 36))
+    subjects, templates = crowd(random, external(), 50)
+    left = enrol(grpc_client, "left", subjects[:900], templates[:900], 50)
+    right = enrol(grpc_client, "right", subjects[600:], templates[600:]) if against else left
+    result = dedupe("left", "--recall", 0.9, "--chunk-rows", 500, "--json", *["--against", "right"] * against)
+    assert (result.pairs, printed_hubs(result)) == reference(left, right, 50)
+
+
+def test_rounds_resume(large_gallery, dedupe, monkeypatch):
+    arguments, ran = ("large", "--recall", 0.99, "--overwrite"), counting_tasks(monkeypatch)
+    whole, task_count = dedupe(*arguments).pairs, len(ran)
+    interrupted(dedupe, monkeypatch, 2, *arguments)
+    ran.clear()
+    assert dedupe(*arguments).pairs == whole
+    assert len(ran) == task_count - 2 > 0
+
+    interrupted(dedupe, monkeypatch, 2, *arguments)
+    large_gallery.delete("a0")  # Every later row moves, so no finished round is of use.
+    changed = dedupe(*arguments)
+    assert "Resumed" not in changed.stderr
+    assert len(changed.pairs) > 2950 and all(a[1:] == b[1:] for a, b, *_ in changed.pairs)
+
+
+def test_a_resume_file_of_the_first_release_is_used(grpc_client, dedupe, monkeypatch):
+    bits = np.zeros((2, 32), np.uint8)
+    bits[1, 0] = 7
+    enrol(grpc_client, "g", ["a", "b"], veildex.Templates(bits, external()), 50)
+    with closing(sqlite3.connect(f"{dedupe.out}.resume")) as database:
+        database.executescript("""
+            CREATE TABLE cuts (layout TEXT, enrolment INTEGER, UNIQUE (layout, enrolment));
+            INSERT INTO "cuts" VALUES('g in chunks of 32768',1);
+            CREATE TABLE tasks (digest BLOB PRIMARY KEY, matches BLOB);
+            INSERT INTO "tasks" VALUES(
+                X'4F1E0C285EF28CFD8AEA02C98137FFE83B4149E1757BA795D19129DC04BD8B93',X'00000000010000000300');
+        """)
+    ran = counting_tasks(monkeypatch)
+    assert (dedupe("g", "--recall", 0.9).pairs, ran) == ([("a", "b", 3, 1)], [])

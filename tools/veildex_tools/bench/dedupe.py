@@ -1,4 +1,4 @@
-"""Measure `veildex dedupe` beside FAISS, on Dask, and at few and at many pairs.
+"""Measure `veildex dedupe` beside FAISS, on Dask, and at few and at many pairs, and as a gallery grows.
 
 Our times are of a whole run, from the export to the last pair read. FAISS starts with its index built.
 """
@@ -43,15 +43,19 @@ def _loose_threshold(size: int) -> int:
 
 
 def _dedupe(
-    gallery: veildex.Gallery, folder: Path, runner: runners.Runner, **options: Any
+    gallery: veildex.Gallery,
+    folder: Path,
+    runner: runners.Runner,
+    clock: Callable[[], float] = time.perf_counter,
+    **options: Any,
 ) -> dict[str, float]:
     phases = {}
 
     @contextmanager
     def timed(title: str, *_: object) -> Iterator[Callable[[int], object]]:
-        began = time.perf_counter()
+        began = clock()
         yield lambda _: None
-        phases[f"{title}_s"] = time.perf_counter() - began
+        phases[f"{title}_s"] = clock() - began
 
     with (
         timed("total"),
@@ -100,6 +104,29 @@ def _with_peak(folder: Path, threshold: int) -> dict[str, float]:
         measured = _dedupe(client.gallery("bench"), folder, runner, threshold=threshold)
     (peak_kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return {**measured, "threshold": threshold, "peak_mib": int(peak_kib) / 1024}
+
+
+def growth(size: int, recall: float = 0.9) -> dict[str, float]:
+    """One run on one thread, in CPU seconds, at the default width and a cosine similarity of 0.6.
+
+    The bits are random, but for some pairs that are half the gallery apart and right at the threshold.
+    """
+    format, threshold = veildex.TemplateFormat.external("bench", bits=2048), 604
+    random, planted = np.random.default_rng(0), min(size // 100, 2000)
+    bits = random.integers(256, size=(size, format.bits // 8), dtype=np.uint8)
+    errors = random.permuted(np.tile(np.arange(format.bits) < threshold, (planted, 1)), axis=1)
+    bits[size // 2 :][:planted] = bits[:planted] ^ np.packbits(errors, axis=1)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        veildex.open(Path(folder, "data")) as client,
+        runners.on_threads(1) as runner,
+    ):
+        gallery = client.create_gallery("bench", format, threshold=threshold)
+        gallery.enrol([f"s{row}" for row in range(size)], veildex.Templates(bits, format))
+        return {
+            "planted": planted,
+            **_dedupe(gallery, Path(folder), runner, time.process_time, recall=recall),
+        }
 
 
 def run(size: int) -> list[dict[str, Any]]:

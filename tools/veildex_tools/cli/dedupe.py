@@ -39,7 +39,7 @@ _POSITIVE = click.IntRange(1, 1 << 60)
     metavar="N",
     help="Refuse to start if a sample foretells more matches.  [default: 20 for each template]",
 )
-@click.option("--chunk-rows", type=click.IntRange(64, 1 << 20), help="Sizes a task.  [default: 32768]")
+@click.option("--chunk-rows", type=click.IntRange(64, 1 << 24), help="Sizes a task.  [default: by the plan]")
 @click.option("--threads", type=click.IntRange(1, THREADS_MAX), help="Local threads.  [default: every core]")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on Dask. Beyond loopback, tls://HOST:PORT.")
 @click.option("--dask-ca-file", type=EXISTING_FILE, help="The authority that signed Dask's certificates.")
@@ -90,6 +90,8 @@ def dedupe(
         findings = done.report
         with private_file(out, text=True, overwrite=overwrite) as file:
             output.write_csv(file, report.Pair._fields, (pair._asdict() for pair in findings.pairs()))
+        if done.rounds:
+            output.say(f"Compared within buckets, in {output.counted(done.rounds, 'round')}.")
         if done.resumed:
             output.say(f"Resumed: {done.resumed:,} of {output.counted(done.tasks, 'task')} were done before.")
         pairs, groups = (

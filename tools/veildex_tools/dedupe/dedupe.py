@@ -1,4 +1,4 @@
-"""Compare every pair of templates once: check, export, sample, run the tasks, report.
+"""Find the pairs of subjects that match: check, export, sample, plan, run the tasks, report.
 
 A match is two templates within the radius, which is the distance searched. A pair is two subjects
 that have a match.
@@ -6,6 +6,7 @@ that have a match.
 
 import hashlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -20,17 +21,21 @@ from numpy.typing import NDArray
 
 from veildex import Gallery, errors, limits
 from veildex.templates import TemplateFormat
-from veildex_server.engine.comparing import Criteria, distances
-from veildex_tools.dedupe.export import Export, Piece
+from veildex_server.engine.comparing import Criteria, Rounds, Workload, distances, pair_ns, plan_rounds
+from veildex_tools.dedupe.export import Export, Piece, with_planes
 from veildex_tools.dedupe.journal import Journal, open_journal, working_in
 from veildex_tools.dedupe.report import Report
 from veildex_tools.dedupe.runners import Runner
-from veildex_tools.dedupe.tasks import MATCH, compare
+from veildex_tools.dedupe.tasks import MATCH, SomeRounds, compare
 
 TASKS_IN_FLIGHT = 1024
 _TILE_CHUNKS = 64  # Tasks go in squares of so many chunks a side, so a cluster holds only a few squares'.
 _MATCHES_FOR_A_TEMPLATE, _MATCHES_MIN = 20, 100_000  # the default for `allow_matches`
-_SAMPLE_ROUND_PAIRS = 1 << 14
+_SAMPLE_BATCH_PAIRS = 1 << 14
+_ALL_PAIRS_CHUNK_ROWS = 32_768
+_ROUNDS_CHUNK_ROWS = 1 << 24  # Rounds save work only inside a task, so their chunks are large.
+_TASK_ROUNDS = 4  # They share the cost of allocating a task's arrays.
+_TASK_MATCHES = 1 << 22  # The first rounds find all the close matches, and a task holds its own in memory.
 
 # Given a title, a total and its unit, yields a function that is told of each step.
 Progress = Callable[[str, int, str], AbstractContextManager[Callable[[int], object]]]
@@ -43,7 +48,7 @@ class Options:
     max_pairs: int | None = None
     hub_subjects: int = 20
     allow_matches: int | None = None
-    chunk_rows: int = 32_768
+    chunk_rows: int | None = None  # or what suits the plan
 
 
 class Outcome(NamedTuple):
@@ -51,12 +56,19 @@ class Outcome(NamedTuple):
     radius: int  # the threshold, or less where the nearest `max_pairs` need no more
     tasks: int
     resumed: int  # tasks that an earlier run had finished
+    rounds: int  # 0 if all pairs were compared
+
+
+class _Plan(NamedTuple):
+    chunk_rows: int
+    rounds: Rounds | None  # None to go through all pairs
 
 
 class _Task(NamedTuple):
     digest: bytes
     a: Piece
     b: Piece | None  # None for the pairs inside `a`
+    rounds: SomeRounds | None
 
 
 def _checked(galleries: Sequence[Gallery], options: Options) -> tuple[TemplateFormat, int, int]:
@@ -89,29 +101,36 @@ def _checked(galleries: Sequence[Gallery], options: Options) -> tuple[TemplateFo
     return format, threshold, sum(info.templates for info in infos)
 
 
-def _expected_matches(left: Export, right: Export, format: TemplateFormat, pairs: int) -> NDArray[np.float64]:
-    """For each radius, how many matches a random sample foretells among so many pairs of templates."""
+def _pair_count(left: Export, right: Export) -> int:
+    return len(left) * len(right) // (2 if left is right else 1)
+
+
+def _sample_distances(left: Export, right: Export, format: TemplateFormat) -> NDArray[np.float64]:
+    """How many pairs of different subjects' templates a random sample foretells at each distance."""
+    counts, pairs = np.zeros(format.symbols + 1), _pair_count(left, right)
+    if not pairs:
+        return counts
     templates = len(left) + (0 if left is right else len(right))
     # At the default limit, three pairs for each template hold over a hundred matches.
-    random, rounds = np.random.default_rng(0), 4 + 3 * templates // _SAMPLE_ROUND_PAIRS
-    counts = np.zeros(format.symbols + 1)
-    for _ in range(rounds):
-        a, b = (random.integers(len(side), size=_SAMPLE_ROUND_PAIRS) for side in (left, right))
+    random, batches = np.random.default_rng(0), 4 + 3 * templates // _SAMPLE_BATCH_PAIRS
+    for _ in range(batches):
+        a, b = (random.integers(len(side), size=_SAMPLE_BATCH_PAIRS) for side in (left, right))
         apart = distances(left.words.take(a, axis=0), right.words.take(b, axis=0), format.symbol_bits)
         if left is right:
             apart = apart[left.subjects.codes[a] != left.subjects.codes[b]]
         counts += np.bincount(apart, minlength=len(counts))
-    return np.asarray(counts.cumsum() * pairs / (rounds * _SAMPLE_ROUND_PAIRS))
+    return counts * pairs / (batches * _SAMPLE_BATCH_PAIRS)
 
 
-def _radius(left: Export, right: Export, format: TemplateFormat, threshold: int, options: Options) -> int:
+def _radius(
+    left: Export, right: Export, by_distance: NDArray[np.float64], threshold: int, options: Options
+) -> int:
     """How far to search. Refuses a threshold at which random pairs foretell too many matches."""
     templates = len(left) + (0 if left is right else len(right))
-    pairs = len(left) * len(right) // (2 if left is right else 1)
     allowed = options.allow_matches or max(_MATCHES_FOR_A_TEMPLATE * templates, _MATCHES_MIN)
-    if pairs <= allowed:
+    if _pair_count(left, right) <= allowed:
         return threshold
-    expected, radius = _expected_matches(left, right, format, pairs), threshold
+    expected, radius = by_distance.cumsum(), threshold
     if expected[radius] > allowed and options.max_pairs:
         radius = min(int(expected.searchsorted(max(4 * options.max_pairs, 2 * templates))), threshold)
     if expected[radius] > allowed:
@@ -124,6 +143,27 @@ def _radius(left: Export, right: Export, format: TemplateFormat, threshold: int,
     return radius
 
 
+def _plan(
+    left: Export, right: Export, by_distance: NDArray[np.float64], criteria: Criteria, chunk_rows: int | None
+) -> _Plan:
+    """Rounds, or all pairs if that costs less."""
+    all_pairs = _Plan(chunk_rows or _ALL_PAIRS_CHUNK_ROWS, None)
+    if not by_distance.any():
+        return all_pairs
+    if not chunk_rows:
+        chunk_rows, matches = _ROUNDS_CHUNK_ROWS, by_distance[: criteria.radius + 1].sum()
+        while matches * min(chunk_rows / len(left), 1) * min(chunk_rows / len(right), 1) > _TASK_MATCHES:
+            chunk_rows //= 2
+    left_chunks, right_chunks = math.ceil(len(left) / chunk_rows), math.ceil(len(right) / chunk_rows)
+    if left is right:
+        workload = Workload(math.comb(left_chunks + 1, 2), len(left) * left_chunks, by_distance)
+    else:
+        rows = len(left) * right_chunks + len(right) * left_chunks
+        workload = Workload(left_chunks * right_chunks, rows, by_distance)
+    rounds = plan_rounds(criteria, workload, budget_ns=by_distance.sum() * pair_ns(right.words, criteria))
+    return _Plan(chunk_rows, rounds) if rounds else all_pairs
+
+
 def _pieces(export: Export, journal: Journal, chunk_rows: int) -> list[Piece]:
     layout = f"{export.name} in chunks of {chunk_rows}"
     cuts = export.cuts(journal.cuts(layout), chunk_rows)
@@ -131,16 +171,27 @@ def _pieces(export: Export, journal: Journal, chunk_rows: int) -> list[Piece]:
     return export.pieces(cuts)
 
 
-def _tasks(lefts: list[Piece], rights: list[Piece], criteria: Criteria) -> Iterator[_Task]:
+def _tasks_of(a: Piece, b: Piece | None, criteria: Criteria, rounds: Rounds | None) -> Iterator[_Task]:
+    # Resume files hold these digests: if a task's result ever changes for the same inputs, so must they.
+    digest = hashlib.sha256(repr(criteria).encode() + a.digest + (b.digest if b else b"")).digest()
+    if not rounds:
+        yield _Task(digest, a, b, None)
+        return
+    for first in range(0, rounds.rounds, _TASK_ROUNDS):
+        some = SomeRounds(rounds, seed=digest, numbers=range(rounds.rounds)[first : first + _TASK_ROUNDS])
+        yield _Task(hashlib.sha256(repr(some).encode()).digest(), a, b, some)
+
+
+def _tasks(
+    lefts: list[Piece], rights: list[Piece], criteria: Criteria, rounds: Rounds | None
+) -> Iterator[_Task]:
     def tiles(count: int) -> list[range]:
         return [range(count)[first : first + _TILE_CHUNKS] for first in range(0, count, _TILE_CHUNKS)]
 
     for tile in itertools.product(tiles(len(lefts)), tiles(len(rights))):
         for i, j in itertools.product(*tile):
             if lefts is not rights or i <= j:
-                a, b = lefts[i], None if lefts[i] is rights[j] else rights[j]
-                inputs = repr(criteria).encode() + a.digest + (b.digest if b else b"")
-                yield _Task(hashlib.sha256(inputs).digest(), a, b)
+                yield from _tasks_of(lefts[i], None if lefts[i] is rights[j] else rights[j], criteria, rounds)
 
 
 @contextmanager
@@ -171,13 +222,13 @@ def _run(
         journal.add_matches(running.pop(future), matches)
         advance(1)
 
-    for digest, a, b in tasks:
+    for digest, a, b, rounds in tasks:
         if journal.matches(digest) is not None:
             resumed += 1
             advance(1)
             continue
         with _resumable():
-            future = runner.executor.submit(compare, share(a.chunk), b and share(b.chunk), criteria)
+            future = runner.executor.submit(compare, share(a.chunk), b and share(b.chunk), criteria, rounds)
         running[future] = digest
         future.add_done_callback(finished.put)
         while len(running) >= TASKS_IN_FLIGHT or not finished.empty():
@@ -201,16 +252,22 @@ def find_duplicates(
         with working_in(resume_file.parent), progress("exporting", templates, "templates") as advance:
             exports = [Export(gallery, format, resume_file.parent, advance) for gallery in galleries]
         left, right = exports[0], exports[-1]
-        radius = _radius(left, right, format, threshold, options)
+        by_distance = _sample_distances(left, right, format)
+        radius = _radius(left, right, by_distance, threshold, options)
         criteria = Criteria(format.bits, format.symbol_bits, radius, options.recall)
-        pieces = [_pieces(export, journal, options.chunk_rows) for export in exports]
+        chunk_rows, rounds = _plan(left, right, by_distance, criteria, options.chunk_rows)
+        pieces = [_pieces(export, journal, chunk_rows) for export in exports]
+        if rounds:
+            with working_in(resume_file.parent):
+                pieces = [[with_planes(each, format, resume_file.parent) for each in side] for side in pieces]
         lefts, rights = pieces[0], pieces[-1]
         count = len(lefts) * (len(lefts) + 1) // 2 if left is right else len(lefts) * len(rights)
+        count *= math.ceil(rounds.rounds / _TASK_ROUNDS) if rounds else 1
         with progress("comparing", count, "tasks") as advance:
-            resumed = _run(_tasks(lefts, rights, criteria), criteria, runner, journal, advance)
+            resumed = _run(_tasks(lefts, rights, criteria, rounds), criteria, runner, journal, advance)
         results = (
             (a.first, (b or a).first, np.frombuffer(journal.matches(digest) or b"", MATCH))
-            for digest, a, b in _tasks(lefts, rights, criteria)
+            for digest, a, b, _ in _tasks(lefts, rights, criteria, rounds)
         )
         report = Report(journal.database, left, right, results, options.hub_subjects, options.max_pairs)
         if radius < threshold and report.pair_count < (options.max_pairs or 0):
@@ -218,4 +275,4 @@ def find_duplicates(
                 f"only {report.pair_count:,} pairs lie within {radius}, and threshold {threshold} gives "
                 "too many matches to search; give a --threshold between the two, or a lower --max-pairs"
             )
-        yield Outcome(report, radius, count, resumed)
+        yield Outcome(report, radius, count, resumed, rounds.rounds if rounds else 0)

@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -16,7 +17,7 @@ import numpy as np
 from veildex import Gallery, results
 from veildex.errors import StateError
 from veildex.templates import TemplateFormat
-from veildex_server.engine.comparing import Ints, Texts, Words, to_words
+from veildex_server.engine.comparing import Ints, Texts, Words, stripes_of, to_words
 from veildex_tools.dedupe.tasks import Chunk
 
 _COPY_ROWS = 1 << 14
@@ -58,6 +59,15 @@ def _reordered(words: Words, order: Ints, format: TemplateFormat, folder: Path) 
         for first in range(0, len(order), _COPY_ROWS):
             file.write(words.take(order[first : first + _COPY_ROWS], axis=0).tobytes())
         return _mapped(file, len(order), format)
+
+
+def with_planes(piece: Piece, format: TemplateFormat, folder: Path) -> Piece:
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for stripe in stripes_of(piece.chunk.words, format.bits):
+            file.write(stripe.data)
+        file.flush()
+        planes = np.asarray(np.memmap(file, np.uint64, "r")).reshape(-1, *stripe.shape)
+    return piece._replace(chunk=replace(piece.chunk, planes=planes))
 
 
 class Export:

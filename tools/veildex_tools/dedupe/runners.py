@@ -40,14 +40,16 @@ def _same(chunk: Chunk) -> Chunk:
 
 def _joined(*parts: Chunk) -> Chunk:
     return Chunk(
-        np.concatenate([each.words for each in parts]), np.concatenate([each.starts for each in parts])
+        np.concatenate([each.words for each in parts]),
+        np.concatenate([each.starts for each in parts]),
+        np.concatenate([each.planes for each in parts]),
     )
 
 
 def _send(client: Any, chunk: Chunk) -> Any:
     """As a task's result, which Dask makes again if its worker dies. Scattered data would be lost."""
     count = -(-sys.getsizeof(chunk) // _PART_BYTES)
-    parts = map(Chunk, np.array_split(chunk.words, count), np.array_split(chunk.starts, count))
+    parts = map(Chunk, *(np.array_split(each, count) for each in (chunk.words, chunk.starts, chunk.planes)))
     sent = [client.submit(_same, part, pure=False) for part in parts]
     return sent[0] if count == 1 else client.submit(_joined, *sent, pure=False)
 

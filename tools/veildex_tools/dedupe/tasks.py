@@ -1,17 +1,28 @@
 """A task: the pairs of templates within a radius, between two chunks or inside one.
 
+It goes through all the pairs, or through some rounds of a join by buckets.
+
 This is all that a worker runs. It sees templates and where each subject's rows start, and no ids.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from veildex_server.engine.comparing import Criteria, Ints, Join, Words, distances
+from veildex_server.engine.comparing import (
+    Criteria,
+    Ints,
+    Join,
+    Rounds,
+    Side,
+    Words,
+    distances,
+    join_in_rounds,
+)
 
 MATCH = np.dtype([("a", "<u4"), ("b", "<u4"), ("distance", "<u2")])  # a row of each chunk
 Matches = NDArray[Any]
@@ -25,9 +36,16 @@ class Chunk:
 
     words: Words
     starts: Ints  # of each subject's rows, and then the row count
+    planes: Words = field(default_factory=lambda: np.empty(0, np.uint64))  # Only rounds need them.
 
     def __sizeof__(self) -> int:
-        return self.words.nbytes + self.starts.nbytes
+        return self.words.nbytes + self.starts.nbytes + self.planes.nbytes
+
+
+class SomeRounds(NamedTuple):
+    plan: Rounds
+    seed: bytes
+    numbers: range
 
 
 def _matches(a: Ints, b: Ints, apart: Ints) -> Matches:
@@ -70,7 +88,24 @@ def _between(a: Chunk, b: Chunk, criteria: Criteria) -> Iterator[Matches]:
         yield _matches(pairs.probes, pairs.rows, pairs.distances)
 
 
-def compare(a: Chunk, b: Chunk | None, criteria: Criteria) -> bytes:
+def _in_rounds(a: Chunk, b: Chunk | None, criteria: Criteria, rounds: SomeRounds) -> Iterator[Matches]:
+    if b:
+        first_b, end = len(a.words), len(a.words) + len(b.words)
+        sides = [
+            Side(a.words, a.planes, first_partners=np.full(len(a.words), first_b)),
+            Side(b.words, b.planes, first_partners=np.full(len(b.words), end)),
+        ]
+    else:
+        first_b, next_subjects = 0, a.starts[1:].repeat(np.diff(a.starts))
+        sides = [Side(a.words, a.planes, first_partners=next_subjects)]
+    for pairs in join_in_rounds(sides, criteria, rounds.plan, rounds.seed, rounds.numbers):
+        yield _matches(pairs.probes, pairs.rows - first_b, pairs.distances)
+
+
+def compare(a: Chunk, b: Chunk | None, criteria: Criteria, rounds: SomeRounds | None = None) -> bytes:
     """The matches between `a` and `b`, or with no `b` between the subjects of `a`, as packed `MATCH`es."""
-    parts = _between(a, b, criteria) if b else _inside(a, criteria)
+    if rounds:
+        parts = _in_rounds(a, b, criteria, rounds)
+    else:
+        parts = _between(a, b, criteria) if b else _inside(a, criteria)
     return b"".join(matches.tobytes() for matches in parts)
