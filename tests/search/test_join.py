@@ -49,7 +49,7 @@ def planned(words, criteria, as_if_rows):
 def found_in_rounds(words, criteria, plan, seed=0):
     side = Side(words, np.stack(list(stripes_of(words, criteria.bits))), np.arange(len(words)) + 1)
     found = join_in_rounds([side], criteria, plan, seed.to_bytes(8, "little"), range(plan.rounds))
-    return np.hstack([np.array(pairs) for pairs in found]).T
+    return np.hstack([np.empty((3, 0), int), *map(np.array, found)]).T
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,9 @@ from veildex_server.kernels.machine import aligned_zeros
 
 _ROW_NS, _ROW_WORD_NS = 18.0, 4.0  # to file a row in one round, and more for each word of its sketch
 _PAIR_WORD_NS = 0.03  # for each word of two sketches
-_SURVIVOR_NS, _SURVIVOR_WORD_NS = 130.0, 2.0  # to fetch two rows and compare them in full
-_MATCH_NS = 100.0  # to see whether an earlier round found a pair
+_FETCH_NS, _COMPARE_WORD_NS = 180.0, 0.5  # to compare two rows in full
+_EARLIER_ROUNDS_NS = 100.0  # to see whether an earlier round found a pair
+_COPY_NS = 10.0
 _ROUND_NS = 1e5  # in Python
 _SLICE_WORD_NS = 20.0  # to make a row's planes, once
 
@@ -83,6 +84,14 @@ def _sketch_chances(criteria: Criteria, distances: Ints, key_symbols: int, check
     return np.asarray(np.exp(ways - log_ways(np.array([total]))[0, -1]).cumsum(axis=1))
 
 
+def _survivor_ns(criteria: Criteria, distances: Ints) -> Floats:
+    """The cost of a pair at each distance whose sketches are near."""
+    other_ns = np.where(distances <= criteria.radius, _FETCH_NS + _EARLIER_ROUNDS_NS, _FETCH_NS)
+    # Near copies matter only in crowds, which stay in the cache, and the first round is sure to have them.
+    other_ns[distances <= criteria.radius // 8] = _COPY_NS
+    return other_ns + criteria.bits / 64 * criteria.symbol_bits * _COMPARE_WORD_NS
+
+
 def _plans(criteria: Criteria, workload: Workload) -> Iterator[tuple[float, Rounds]]:
     """Plans that keep the promise, each after its cost in nanoseconds."""
     symbols, row_words = criteria.bits // criteria.symbol_bits, -(-criteria.bits // 64)
@@ -95,8 +104,7 @@ def _plans(criteria: Criteria, workload: Workload) -> Iterator[tuple[float, Roun
     )
     distances = np.append(criteria.radius, distances)
     log_miss = math.log(_MISS_MARGIN * (1 - promised(criteria.recall)))
-    survivor_ns = _SURVIVOR_NS + row_words * criteria.symbol_bits * _SURVIVOR_WORD_NS
-    match_ns = np.where(distances[1:] <= criteria.radius, _MATCH_NS, 0)
+    survivor_ns = _survivor_ns(criteria, distances[1:])
     slicing_ns = workload.rows * row_words * _SLICE_WORD_NS
 
     key_sizes = range(1, min(_KEY_BITS_MAX // criteria.symbol_bits, symbols - criteria.radius - 1) + 1)
@@ -112,7 +120,7 @@ def _plans(criteria: Criteria, workload: Workload) -> Iterator[tuple[float, Roun
         for allowed in np.unique(near[0].searchsorted(_SKETCH_RECALLS)).tolist():
             found = share_key[0] * near[0, allowed]  # by one round, of the pairs at the radius
             rounds = math.ceil(log_miss / math.log1p(-found)) if found < 1 else 1
-            round_ns = filing_ns + sketches_ns + compared * near[1:, allowed] @ (survivor_ns + match_ns)
+            round_ns = filing_ns + sketches_ns + compared * near[1:, allowed] @ survivor_ns
             yield slicing_ns + rounds * round_ns, Rounds(rounds, key_symbols, checks, allowed)
 
 
@@ -184,7 +192,8 @@ def join_in_rounds(
         )
         while (pairs := buckets.compare_buckets(round, records, filed, ends, columns, found)) > len(found):
             found = np.empty((pairs, 3), np.uint32)
-        yield RowPairs(*found[:pairs].T.astype(np.int64))
+        for first in range(0, pairs, _FOUND_ROOM):
+            yield RowPairs(*found[first : min(first + _FOUND_ROOM, pairs)].T.astype(np.int64))
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:

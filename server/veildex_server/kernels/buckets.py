@@ -16,13 +16,23 @@ from numba import types
 from numba.extending import intrinsic
 
 from veildex_server.kernels.jit import INT, Codes, Ints, Words, inline, inner, kernel, reads, signed, writes
-from veildex_server.kernels.machine import either, load, lowest_bit, peek, prefetch, prefetch_far, splat, xor
+from veildex_server.kernels.machine import (
+    array_at,
+    either,
+    load,
+    lowest_bit,
+    peek,
+    prefetch,
+    prefetch_far,
+    splat,
+    xor,
+)
 from veildex_server.kernels.planes import _transpose
 from veildex_server.kernels.rows import TEMPLATES, bit_of, distance, draw
 
 STEP_ROWS = 32  # A sketch is compared with so many others at a time, which is four vectors of words.
 _AHEAD_ROWS = 48  # how far ahead a bucket's sketches are prefetched
-_HELD_MAX = 32  # Pairs wait for their full comparison, so that their rows have time to arrive.
+_HELD_MAX = 32  # Pairs wait for their full comparison, so that their rows are fetched together.
 _MASK_BITS = 8  # A check is stored as its symbol's position, above a mask of the bits that count.
 
 
@@ -167,22 +177,25 @@ def _found_earlier(round: Round, a: Words, b: Words, apart: int) -> bool:
 
 
 @inline
-def _row(round: Round, number: int) -> Words:
-    row: Words = round.left[number] if number < len(round.left) else round.right[number - len(round.left)]
-    return row
-
-
-@inner
-def _prefetch_row(round: Round, number: int) -> None:
-    row = _row(round, number)
-    for offset in range(0, 8 * len(row), 64):
-        prefetch(signed(row.ctypes.data) + offset)
+def _address_of_row(round: Round, number: int) -> int:
+    """Taking a view of the row instead would count references, which costs more than comparing it."""
+    if number < len(round.left):
+        return signed(round.left.ctypes.data) + number * round.left.strides[0]
+    return signed(round.right.ctypes.data) + (number - len(round.left)) * round.right.strides[0]
 
 
 @inner
 def _compare_held(round: Round, held: Ints, found: Codes, count: int) -> int:
+    """Add to the `count` pairs in `found` those that are within the radius and new. Returns the new count."""
+    words = round.left.shape[1]
     for pair in range(len(held)):
-        a, b = _row(round, held[pair, 0]), _row(round, held[pair, 1])
+        for side in range(2):
+            address = _address_of_row(round, held[pair, side])
+            for line in range(address, address + 8 * words, 64):
+                prefetch_far(line)
+    for pair in range(len(held)):
+        a = array_at(_address_of_row(round, held[pair, 0]), words, np.uint64)
+        b = array_at(_address_of_row(round, held[pair, 1]), words, np.uint64)
         apart = distance(a, b, round.symbol_bits)
         if apart <= round.radius and not _found_earlier(round, a, b, apart):
             if count < len(found):
@@ -247,8 +260,6 @@ def compare_buckets(
                 while near:
                     a, b = signed(rows[probe]), signed(rows[first + lowest_bit(near)])
                     near &= near - 1
-                    _prefetch_row(round, a)
-                    _prefetch_row(round, b)
                     held[held_count, 0], held[held_count, 1] = a, b
                     held_count += b >= signed(first_partners[probe])
                 if held_count >= _HELD_MAX:
