@@ -11,7 +11,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
+from numba.core.codegen import get_host_cpu_features
 from numpy.typing import NDArray
 
 from veildex_server.index.join import Criteria, RowPairs
@@ -21,7 +23,8 @@ from veildex_server.kernels.jit import Codes, Ints, Words
 from veildex_server.kernels.machine import aligned_zeros
 
 _ROW_NS, _ROW_WORD_NS = 18.0, 4.0  # to file a row in one round, and more for each word of its sketch
-_PAIR_WORD_NS = 0.03  # for each word of two sketches
+# For each word of two sketches. Few processors count the ones in a whole vector with one instruction.
+_PAIR_WORD_NS = 0.03 if "+avx512vpopcntdq" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else 0.16
 _FETCH_NS, _COMPARE_WORD_NS = 180.0, 0.5  # to compare two rows in full
 _EARLIER_ROUNDS_NS = 100.0  # to see whether an earlier round found a pair
 _COPY_NS = 10.0
@@ -184,6 +187,7 @@ def join_in_rounds(
         round = buckets.Round(
             left=_read_only(sides[0].rows),
             right=_read_only(sides[-1].rows),
+            key=_read_only(keys[number]),
             earlier_keys=_read_only(keys[:number]),
             earlier_sketches=_read_only(sketches[:number]),
             symbol_bits=criteria.symbol_bits,

@@ -137,6 +137,7 @@ class Round(NamedTuple):
 
     left: Words
     right: Words  # Its rows are numbered after those of `left`.
+    key: Codes
     earlier_keys: Codes  # the checks of each round before this one
     earlier_sketches: Codes
     symbol_bits: int
@@ -145,7 +146,7 @@ class Round(NamedTuple):
 
 
 _ROUND = types.NamedTuple(
-    [TEMPLATES, TEMPLATES, reads(np.uint32, 2), reads(np.uint32, 2), INT, INT, INT], Round
+    [TEMPLATES, TEMPLATES, reads(np.uint32), reads(np.uint32, 2), reads(np.uint32, 2), INT, INT, INT], Round
 )
 
 
@@ -165,15 +166,17 @@ def _agree(a: Words, b: Words, checks: Codes, allowed: int) -> bool:
 
 
 @inner
-def _found_earlier(round: Round, a: Words, b: Words, apart: int) -> bool:
+def _is_first_to_find(round: Round, a: Words, b: Words, apart: int) -> bool:
     """Near rows meet in most rounds. Only the first reports them, so the output is no more than the pairs."""
+    if apart and not _agree(a, b, round.key, signed(0)):
+        return False  # Two keys hashed to one bucket. A later round could not tell that this one found them.
     passes_any_sketch = apart << round.symbol_bits - 1 <= round.allowed
     for earlier in range(len(round.earlier_keys)):
         if (apart == 0 or _agree(a, b, round.earlier_keys[earlier], signed(0))) and (
             passes_any_sketch or _agree(a, b, round.earlier_sketches[earlier], round.allowed)
         ):
-            return True
-    return False
+            return False
+    return True
 
 
 @inline
@@ -197,7 +200,7 @@ def _compare_held(round: Round, held: Ints, found: Codes, count: int) -> int:
         a = array_at(_address_of_row(round, held[pair, 0]), words, np.uint64)
         b = array_at(_address_of_row(round, held[pair, 1]), words, np.uint64)
         apart = distance(a, b, round.symbol_bits)
-        if apart <= round.radius and not _found_earlier(round, a, b, apart):
+        if apart <= round.radius and _is_first_to_find(round, a, b, apart):
             if count < len(found):
                 found[count, 0], found[count, 1], found[count, 2] = held[pair, 0], held[pair, 1], apart
             count += 1
