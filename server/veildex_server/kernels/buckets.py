@@ -27,7 +27,7 @@ from veildex_server.kernels.machine import (
     splat,
     xor,
 )
-from veildex_server.kernels.planes import _transpose
+from veildex_server.kernels.planes import transpose
 from veildex_server.kernels.rows import TEMPLATES, bit_of, distance, draw
 
 STEP_ROWS = 32  # A sketch is compared with so many others at a time, which is four vectors of words.
@@ -93,7 +93,7 @@ def _gather_word(stripe: Words, first_word: int, checks: Codes, square: Words) -
             prefetch(signed(stripe.ctypes.data) + plane * stripe.strides[0] + 8 * first_word + 128)
             for part in range(8):
                 square[8 * index + part] ^= stripe[plane, first_word + part]
-    _transpose(square)
+    transpose(square)
 
 
 @kernel(reads(np.uint64, 3), reads(np.uint32), reads(np.uint32), INT, writes(np.uint32), writes(np.uint64, 2))

@@ -31,7 +31,7 @@ def record(planes: Words, count: int, bits: int) -> PlanesRecord:
 
 
 @inner
-def _transpose(square: Words) -> None:
+def transpose(square: Words) -> None:
     """Transpose eight 64 x 64 bit matrices, word i of matrix m being `square[8 * i + m]`."""
     step, mask = 32, np.uint64(0xFFFFFFFF)
     while step:
@@ -61,7 +61,7 @@ def slice_stripe(rows: Words, bits: int, planes: Words) -> None:
                     value = rows[first + lane, word]
                     weights[lane] += np.uint64(popcount(value))
                 square[(lane & 63) * 8 + (lane >> 6)] = value
-            _transpose(square)
+            transpose(square)
             for bit in range(64):
                 plane, end = (bits + bit, len(planes)) if is_weight else (word * 64 + (bit ^ 7), bits)
                 if plane < end:
