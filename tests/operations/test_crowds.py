@@ -93,15 +93,18 @@ def test_waiting_probes_share_a_pass_and_a_lone_one_starts_at_once():
             ask("a", b"5")
         may_end.set()
         await asyncio.wait(asked)
-        asked += [ask("c", bits, queue.answer_briefly) for bits in (b"6", b"7")]
+        queue.arriving = 1  # The first does not wait, but shows that two are calling.
+        asked += [ask("c", bits, queue.answer_briefly) for bits in (b"6", b"7", b"8")]
+        assert all(each.done() for each in asked)
+        asked.append(ask("c", b"9", queue.answer_briefly))  # It waits for others in vain.
         return await asyncio.gather(*asked, return_exceptions=True)
 
     queue = SearchQueue(answer_probes, threads=1, waiting_max=4)
     outcomes = asyncio.run(crowd())
     queue.close()
     assert isinstance(outcomes.pop(4), veildex.InvalidInputError)
-    assert bytes(answer for answer, _ in outcomes) == b"123467"
-    assert passes == [("a", b"1"), ("a", b"24"), ("b", b"3!"), ("b", b"3"), ("b", b"!"), ("c", b"67")]
+    assert bytes(answer for answer, _ in outcomes) == b"12346789"
+    assert [bits for _, bits in passes] == [b"1", b"24", b"3!", b"3", b"!", b"6", b"78", b"9"]
 
 
 def test_enrolments_that_arrive_together_share_commits_and_keep_their_own_fates(server):

@@ -126,7 +126,11 @@ class Handlers:
 
     async def _search(self, call: ServerCall, serve: Serve) -> bytes:
         self._searches.require_room()  # The cheapest refusal is one that reads no message.
-        request = await self._first_request(call)
+        self._searches.arriving += 1
+        try:
+            request = await self._first_request(call)
+        finally:
+            self._searches.arriving -= 1
         if request.query.HasField("enrolment"):
             response = await self._searches.run(
                 partial(serve, request, call.caller), call.abandon, begun=False

@@ -1,8 +1,8 @@
 """The queue of searches. Single probes that wait with the same query run as one batch.
 
 A probe that finds nothing of its kind running starts at once. Those that arrive meanwhile gather, and share
-the next pass over the gallery. A small gallery is searched on the event loop, for all the probes that one
-turn of the loop brought. Only the event loop uses this, apart from the work that it hands to threads.
+the next pass over the gallery. A small gallery is searched on the event loop itself.
+Only the event loop uses this, apart from the work that it hands to threads.
 """
 
 import asyncio
@@ -20,6 +20,7 @@ from veildex_server.rpc.lanes import Lane, Pending
 T = TypeVar("T")
 _WAIT_S_MAX = 1.0  # Once the first in the queue has waited so long, newcomers are refused.
 _BATCH_PROBES_MAX = 128
+_GATHER_S_MAX, _GATHERED_MAX = 0.001, 16
 
 Outcome = tuple[Answer, Answers]
 AnswerProbes = Callable[[Query, Sequence[Packed], int], Answers]
@@ -75,11 +76,14 @@ def _tell(probes: Sequence[_Probe], outcomes: Sequence[Outcome | Exception]) -> 
 class SearchQueue:
     def __init__(self, answer_probes: AnswerProbes, threads: int, waiting_max: int) -> None:
         self.waiting = 0
+        self.arriving = 0  # calls whose probe is still being read
         self._answer_probes, self._waiting_max = answer_probes, waiting_max
         self._lane, self._idle_threads = Lane("search", threads), threads
         self._turns: deque[_Turn] = deque()
         self._gathering: dict[Hashable, _Turn] = {}
-        self._brief: dict[Hashable, list[_Probe]] = {}
+        self._brief: dict[tuple[Query, Hashable], list[_Probe]] = {}
+        self._brief_count, self._brief_expected = 0, 1
+        self._brief_timer: asyncio.TimerHandle | None = None
         self._running_kinds: set[Hashable] = set()
 
     def close(self) -> None:
@@ -106,18 +110,27 @@ class SearchQueue:
         return outcome
 
     def answer_briefly(self, query: Query, templates: Sequence[Packed]) -> asyncio.Future[Outcome]:
-        """Search for one probe, where that is less work than handing it to a thread."""
-        kind = _kind_of(query, templates)
+        """Search for one probe, where that is less work than handing it to a thread.
+
+        gRPC hands over one call at a time, however many it has. So once callers have been seen together,
+        a probe waits a moment for as many others. A caller who came alone last time does not wait.
+        """
         outcome: asyncio.Future[Outcome] = asyncio.Future()
-        if kind not in self._brief:
-            self._brief[kind] = []
-            outcome.get_loop().call_soon(self._search_brief, query, kind)
-        self._brief[kind].append(_Probe(templates, outcome))
+        self._brief.setdefault((query, _kind_of(query, templates)), []).append(_Probe(templates, outcome))
+        self._brief_count += 1
+        if self._brief_count >= self._brief_expected:
+            self._search_brief()
+        elif not self._brief_timer:
+            self._brief_timer = outcome.get_loop().call_later(_GATHER_S_MAX, self._search_brief)
         return outcome
 
-    def _search_brief(self, query: Query, kind: Hashable) -> None:
-        probes = self._brief.pop(kind)
-        _tell(probes, self._search(query, probes))
+    def _search_brief(self) -> None:
+        if self._brief_timer:
+            self._brief_timer.cancel()
+        gathered, self._brief_expected = self._brief, min(self._brief_count + self.arriving, _GATHERED_MAX)
+        self._brief, self._brief_count, self._brief_timer = {}, 0, None
+        for (query, _), probes in gathered.items():
+            _tell(probes, self._search(query, probes))
 
     async def run(self, work: Callable[[], T], abandon: Callable[[], None], *, begun: bool) -> T:
         """Do any other piece of a search. One that has `begun` is not refused."""

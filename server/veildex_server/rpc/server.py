@@ -51,10 +51,10 @@ class Server:
                 method.name: handlers.handler(Method(method), getattr(services[service.name], method.name))
                 for method in service.methods
             }
-        for name, by_method in by_service.items():
-            self._grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, by_method)])
-            # Where gRPC supports it, each method then has its own queue, and none waits behind searches.
-            self._grpc.add_registered_method_handlers(name, by_method)
+        # Not as registered methods: for each call that it accepts, grpc.aio goes through every one of those.
+        self._grpc.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(name, by_method) for name, by_method in by_service.items()]
+        )
         try:
             if certificate:
                 port = self._grpc.add_secure_port(address, certificate.credentials())
