@@ -8,6 +8,7 @@ import urllib.error
 import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import grpc
@@ -69,10 +70,11 @@ def test_probes_that_arrive_together_each_get_their_own_answer(server, gallery):
             assert len(found) == (threshold != 449)
 
 
-def test_waiting_probes_share_a_pass_and_a_lone_one_starts_at_once():
+def test_waiting_probes_share_a_pass_and_a_lone_one_starts_at_once(monkeypatch):
     from veildex_server.engine.values import Answers, Query
     from veildex_server.rpc.searches import SearchQueue
 
+    monkeypatch.setattr("veildex_server.rpc.searches._CROWD_S", 60)
     passes, may_end = [], threading.Event()
 
     def answer_probes(query, templates, count):
@@ -93,18 +95,23 @@ def test_waiting_probes_share_a_pass_and_a_lone_one_starts_at_once():
             ask("a", b"5")
         may_end.set()
         await asyncio.wait(asked)
-        queue.arriving = 1  # The first does not wait, but shows that two are calling.
-        asked += [ask("c", bits, queue.answer_briefly) for bits in (b"6", b"7", b"8")]
-        assert all(each.done() for each in asked)
-        asked.append(ask("c", b"9", queue.answer_briefly))  # It waits for others in vain.
+        for bits, peer, waits in (
+            (b"5", "x", 0),
+            (b"6", "y", 0),
+            (b"7", "x", 1),
+            (b"8", "y", 0),
+            (b"9", "x", 1),
+        ):
+            asked.append(ask("c", bits, partial(queue.answer_briefly, peer=peer)))
+            assert asked[-1].done() != waits
         return await asyncio.gather(*asked, return_exceptions=True)
 
     queue = SearchQueue(answer_probes, threads=1, waiting_max=4)
     outcomes = asyncio.run(crowd())
     queue.close()
     assert isinstance(outcomes.pop(4), veildex.InvalidInputError)
-    assert bytes(answer for answer, _ in outcomes) == b"12346789"
-    assert [bits for _, bits in passes] == [b"1", b"24", b"3!", b"3", b"!", b"6", b"78", b"9"]
+    assert bytes(answer for answer, _ in outcomes) == b"123456789"
+    assert [bits for _, bits in passes] == [b"1", b"24", b"3!", b"3", b"!", b"5", b"6", b"78", b"9"]
 
 
 def test_enrolments_that_arrive_together_share_commits_and_keep_their_own_fates(server):

@@ -85,8 +85,8 @@ def test_trees_that_give_way_are_not_named_even_in_one_batch(embedded_client, ra
     assert listed(stranger) == listed(gallery.search(probes[1], k=1))
 
 
-def test_an_exact_batch_shares_ranges_that_fit_the_cache(tmp_path, random):
-    stored = random_templates(random, 40_000, external(512))  # 2.6 MB of planes, in one stripe
+def test_an_exact_batch_of_wide_symbols_shares_ranges_that_fit_the_cache(tmp_path, random):
+    stored = random_templates(random, 40_000, external(512, 2))  # 2.6 MB of planes, in one stripe
     block, ranges = block_of(tmp_path, stored), []
     for count in (1, 16):
         collection = collection_of(stored.format, block)

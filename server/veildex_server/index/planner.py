@@ -20,7 +20,7 @@ from veildex.templates import TemplateFormat
 from veildex_server.index import filters
 from veildex_server.index.recall import ErrorModel, bands_of, promised
 from veildex_server.index.views import Audience, SegmentView, view_of
-from veildex_server.kernels import planes, records, tiles
+from veildex_server.kernels import planes, records
 from veildex_server.kernels.machine import VECTOR_LANES
 from veildex_server.kernels.records import PLAN, RANGE, SEGMENT, PlanRecord, address_of
 from veildex_server.storage.segment import Segment
@@ -30,7 +30,8 @@ STRATEGIES = records.STRATEGIES
 _SHARED_RANGE_BYTES = 1 << 19  # of planes, which a batch keeps in a core's own cache
 _PLANS_MAX = 64
 _BATCH_PROBES_MIN = 8
-_TILED_PLANES_A_PROBE = 16  # Copying so many planes costs less than a probe's own reading of a few dozen.
+_TILED_PLANES_A_PROBE = 8  # Copying so many planes costs less than a probe's own reading of a few dozen.
+_TILED_ROWS_MIN = 8192  # Fewer are in the cache as they are.
 
 
 class Question(NamedTuple):
@@ -78,7 +79,7 @@ class _Tasks(NamedTuple):
 def ranges_of(index: int, count: int, bits: int, exact_batch: bool) -> NDArray[Any]:
     """A segment's `RANGE`s: its stripes, or for an exact batch parts of them that fit the cache.
 
-    A sieve reads too little to repay so many ranges.
+    A sieve reads too little to repay so many ranges, and `kernels.tiles` cuts up a stripe itself.
     """
     stripe_rows = range_rows = planes.stripe_shape(count, bits)[0]
     if exact_batch:
@@ -137,7 +138,10 @@ def _tasks(
     visible: list[_Visible], forced: str, need: filters.Need, chosen: filters.Filters, threshold: int | None
 ) -> _Tasks:
     """Give each segment to its trees or to a scan. The bins are walked with no list of tasks."""
-    bits, exact_batch = need.model.symbols * need.symbol_bits, need.batched and not chosen.sieve_width
+    bits, exact_batch = (
+        need.model.symbols * need.symbol_bits,
+        need.batched and not chosen.sieve_width and not need.tiled,
+    )
     block_row_ns = float(chosen.row_ns[_likely_radius(need, threshold)])
     ranges, forests, probe_ns = [], [], 0.0
     for index, (segment, _) in enumerate(visible):
@@ -160,6 +164,8 @@ def _make(
     visible = _visible_segments(collection, question.audience)
     recall = 1.0 if forced in ("exact", "bins") else promised(question.recall)
     batched = crowd >= _Crowd.BATCH
+    visible_rows = sum(each.view.visible_rows for each in visible)
+    may_tile = batched and format.symbol_bits == 1 and visible_rows >= _TILED_ROWS_MIN
     need = filters.Need(
         model=ErrorModel.of(format, hinted and recall < 1),
         symbol_bits=format.symbol_bits,
@@ -167,11 +173,11 @@ def _make(
         radius=format.symbols if threshold is None else threshold,
         recall=recall,
         batched=batched,
-        tiled=crowd == _Crowd.TILES and threshold is not None and format.symbol_bits == 1,
+        tiled=may_tile and crowd == _Crowd.TILES and threshold is not None,
     )
     chosen = filters.choose(need, _likely_radius(need, threshold), forced == "sieve")
-    at_threshold = chosen.table[need.radius]
-    tasks = _tasks(visible, forced, need, chosen, threshold)
+    is_tiled = need.tiled if chosen.sieve_width else may_tile
+    tasks = _tasks(visible, forced, need._replace(tiled=is_tiled), chosen, threshold)
     segments = np.array([each.view.record for each in visible], SEGMENT)
     bands = bands_of(need.model) if need.model.hinted else None
     record = PlanRecord(
@@ -187,8 +193,8 @@ def _make(
         segment_count=len(segments),
         ranges=address_of(tasks.ranges),
         range_count=len(tasks.ranges),
-        tiled=need.tiled and at_threshold["width"] > 0 and at_threshold["allowed"] <= tiles.ALLOWED_MAX,
-        visible_rows=sum(each.view.visible_rows for each in visible),
+        tiled=is_tiled,
+        visible_rows=visible_rows,
         band_ends=address_of(bands.ends) if bands else 0,
         band_count=len(bands.ends) if bands else 0,
         band_flips=address_of(bands.flips) if bands else 0,

@@ -16,6 +16,7 @@ from veildex_server.kernels.machine import (
     VECTOR_LANES,
     add_cached_planes,
     add_planes,
+    add_tiled_planes,
     aligned_zeros,
     both,
     either,
@@ -34,6 +35,7 @@ from veildex_server.kernels.planes import STRIPE_ROWS_MAX
 from veildex_server.kernels.rows import bit_of
 
 _AHEAD_BYTES = 512  # how far ahead each plane is prefetched; half or double that measured 10% slower
+TILE_VECTORS = 4  # in each plane of a tile: at 2,048 bits that is half a megabyte
 SURVIVORS_MAX = 256  # held back before they are compared, so that their rows have time to arrive
 
 # The parts of a thread's scratch memory, as offsets in words.
@@ -183,13 +185,36 @@ def count(search: ProbeSearch, span: Span, symbols: Any, passes: int, cached: bo
         _add_streamed(span, first == 0, turn, span.length)
 
 
+@inline
+def count_in_tile(span: Span, slots: int, passes: int) -> int:
+    """Count the planes of a tile that are listed at `slots`. Returns the marks of the survivors."""
+    for vector in range(TILE_VECTORS):
+        counter = span.scratch + 8 * _COUNTERS + vector * (span.digits + 1) * VECTOR_BYTES
+        _start_counter(span, vector * VECTOR_BYTES, counter)
+    counter_bytes = (span.digits + 1) * VECTOR_BYTES
+    for number in range(passes):
+        counter = span.scratch + 8 * _COUNTERS
+        for offset in range(0, TILE_VECTORS * VECTOR_BYTES, 2 * VECTOR_BYTES):
+            in_pass = slots + 8 * PASS_PLANES * number
+            first, second = add_tiled_planes(in_pass, span.start + offset, counter, counter + counter_bytes)
+            counter = _carry_on(span, offset, counter, first)
+            counter = _carry_on(span, offset + VECTOR_BYTES, counter, second)
+    return signed(peek(span.scratch + 8 * _MARKS)) & (1 << 8 * TILE_VECTORS) - 1
+
+
+@inline
+def survivors_in(span: Span, word: int) -> int:
+    """A bit for each of 64 rows."""
+    counter = span.scratch + 8 * _COUNTERS + (word >> 3) * (span.digits + 1) * VECTOR_BYTES
+    return ~signed(peek(counter + span.digits * VECTOR_BYTES + 8 * (word & 7)))
+
+
 @inner
 def compare_survivors(
     search: ProbeSearch, index: int, span: Span, first: int, end: int, scratch: Ints
 ) -> None:
     """Compare in full the survivors from row `first` up to `end`."""
-    segment, counter_bytes = search.segments[index], (span.digits + 1) * VECTOR_BYTES
-    overflows = span.scratch + 8 * _COUNTERS + span.digits * VECTOR_BYTES
+    segment = search.segments[index]
     vectors, held = span.length // VECTOR_BYTES, 0
     for group in range(0, vectors, 8):
         marks = scratch[_MARKS + (group >> 3)]
@@ -198,7 +223,7 @@ def compare_survivors(
         while marks:
             word = 8 * group + lowest_bit(marks)
             marks &= marks - 1
-            lanes = ~peek(overflows + (word >> 3) * counter_bytes + 8 * (word & 7))
+            lanes = survivors_in(span, word)
             while lanes:
                 row = (first & -VECTOR_LANES) + 64 * word + lowest_bit(lanes)
                 lanes &= lanes - 1

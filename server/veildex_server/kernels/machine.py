@@ -5,12 +5,14 @@ Loads and stores by address escape every bounds check. Their callers say why the
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils, registry
 from numba.extending import intrinsic, models, register_model
 from numpy.typing import NDArray
 
@@ -22,6 +24,7 @@ PASS_PLANES = 16  # added in one pass: enough streams to fill the memory bus, fe
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(_I64, VECTOR_BYTES // 8)
+_HAS_AVX512 = "+avx512f" in registry.cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
 class _Lanes(types.Type):  # type: ignore[misc]
@@ -58,9 +61,9 @@ def _store(builder: Any, address: Any, lanes: Any) -> None:
     builder.store(lanes, builder.inttoptr(address, _VECTOR.as_pointer()), align=8)
 
 
-def _splat(builder: Any, word: Any) -> Any:
-    vector = ir.Constant(_VECTOR, None)
-    for index in range(_VECTOR.count):
+def _splat(builder: Any, word: Any, kind: Any = _VECTOR) -> Any:
+    vector = ir.Constant(kind, None)
+    for index in range(kind.count):
         vector = builder.insert_element(vector, word, _I32(index))
     return vector
 
@@ -113,33 +116,40 @@ def pass_at(builder: Any, address: Any) -> Any:
     return builder.load(builder.inttoptr(address, ir.ArrayType(_I64, PASS_PLANES).as_pointer()), align=8)
 
 
-@_operation(_PASS, _INT)
-def narrow_pass_at(builder: Any, address: Any) -> Any:
-    """The same from 32-bit integers."""
-    narrow = builder.load(builder.inttoptr(address, ir.ArrayType(_I32, PASS_PLANES).as_pointer()), align=4)
-    wide = ir.Constant(ir.ArrayType(_I64, PASS_PLANES), None)
-    for slot in range(PASS_PLANES):
-        wide = builder.insert_value(wide, builder.zext(builder.extract_value(narrow, slot), _I64), slot)
-    return wide
+def _full_add(builder: Any, a: Any, b: Any, c: Any) -> tuple[Any, Any]:
+    """The sum and the carry. AVX-512 has one instruction for each, where LLVM left alone takes two."""
+    if _HAS_AVX512:
+        kind = ir.FunctionType(_VECTOR, [_VECTOR, _VECTOR, _VECTOR, _I32])
+        by_truth_table = cgutils.get_or_insert_function(
+            builder.module, kind, "llvm.x86.avx512.pternlog.q.512"
+        )
+        total, carry = (builder.call(by_truth_table, [a, b, c, _I32(table)]) for table in (0x96, 0xE8))
+        return total, carry
+    half = builder.xor(a, b)
+    return builder.xor(half, c), builder.or_(builder.and_(a, b), builder.and_(half, c))
+
+
+def _add_to_each(builder: Any, counters: list[Any], vectors_of: Callable[[int], list[Any]]) -> list[Any]:
+    """Add 16 vectors to the four low digits of each counter, and return the carries: 15 full adders each."""
+    addresses = [[builder.add(each, _I64(level * VECTOR_BYTES)) for each in counters] for level in range(4)]
+    digits = [[_load(builder, address) for address in level] for level in addresses]
+
+    def carries_of(level: int, first: int) -> list[Any]:
+        if level < 0:
+            return vectors_of(first)
+        a, b = carries_of(level - 1, first), carries_of(level - 1, first + (1 << level))
+        added = [_full_add(builder, *inputs) for inputs in zip(digits[level], a, b, strict=True)]
+        digits[level] = [total for total, _ in added]
+        return [carry for _, carry in added]
+
+    carries = carries_of(3, 0)
+    for address, digit in zip(chain(*addresses), chain(*digits), strict=True):
+        _store(builder, address, digit)
+    return carries
 
 
 def _add(builder: Any, counter: Any, vector_of: Callable[[int], Any]) -> Any:
-    """Add 16 vectors to the four low digits of a counter, and return the carry: 15 carry-save adders."""
-    addresses = [builder.add(counter, _I64(level * VECTOR_BYTES)) for level in range(4)]
-    digits = [_load(builder, address) for address in addresses]
-
-    def carry_of(level: int, first: int) -> Any:
-        if level < 0:
-            return vector_of(first)
-        a, b = carry_of(level - 1, first), carry_of(level - 1, first + (1 << level))
-        digit, half = digits[level], builder.xor(digits[level], a)
-        digits[level] = builder.xor(half, b)
-        return builder.or_(builder.and_(digit, a), builder.and_(half, b))
-
-    carry = carry_of(3, 0)
-    for address, digit in zip(addresses, digits, strict=True):
-        _store(builder, address, digit)
-    return carry
+    return _add_to_each(builder, [counter], lambda slot: [vector_of(slot)])[0]
 
 
 @_operation(_LANES, _PASS, _PASS, _PASS, _INT, _INT)
@@ -164,16 +174,23 @@ def add_cached_planes(builder: Any, planes: Any, flip: Any, offset: Any, counter
     return _add(builder, counter, vector_of)
 
 
-@_operation(_LANES, _PASS, _INT, _INT)
-def add_tiled_planes(builder: Any, planes: Any, base: Any, counter: Any) -> Any:
-    """The same for the vectors at `base + planes[i]`, where an odd offset stands for one less, inverted."""
+@_operation(types.UniTuple(_LANES, 2), _INT, _INT, _INT, _INT)
+def add_tiled_planes(builder: Any, slots: Any, base: Any, counter: Any, next_counter: Any) -> Any:
+    """The same for two neighbouring vectors of each plane of a tile, which `slots` lists as pairs of int32.
 
-    def vector_of(slot: int) -> Any:
-        plane = builder.extract_value(planes, slot)
-        vector = _load(builder, builder.add(base, builder.and_(plane, _I64(-2))))
-        return builder.xor(vector, _splat(builder, builder.neg(builder.and_(plane, _I64(1)))))
+    A pair is the plane's offset from `base`, and -1 if it is to be inverted.
+    """
 
-    return _add(builder, counter, vector_of)
+    def vectors_of(slot: int) -> list[Any]:
+        offset, flip = (
+            builder.load(builder.inttoptr(builder.add(slots, _I64(8 * slot + at)), _I32.as_pointer()))
+            for at in (0, 4)
+        )
+        flips = builder.bitcast(_splat(builder, flip, ir.VectorType(_I32, VECTOR_BYTES // 4)), _VECTOR)
+        plane = builder.add(base, builder.zext(offset, _I64))
+        return [builder.xor(_load(builder, builder.add(plane, _I64(at))), flips) for at in (0, VECTOR_BYTES)]
+
+    return cgutils.pack_array(builder, _add_to_each(builder, [counter, next_counter], vectors_of))
 
 
 @inline

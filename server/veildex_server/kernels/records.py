@@ -78,7 +78,7 @@ class PlanRecord(NamedTuple):
     ranges: int  # the address of the `RANGE`s to scan
     range_count: int
 
-    tiled: bool = False  # The blocks' ranges are whole stripes, to be sieved by `tiles`.
+    tiled: bool = False  # The blocks' ranges are whole stripes, to be scanned by `tiles`.
     visible_rows: int = 0
     band_ends: int = 0  # the address of how many symbols lie in each band of hints or a more reliable one
     band_count: int = 0

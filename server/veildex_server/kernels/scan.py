@@ -29,9 +29,10 @@ _PLANES_ROWS_MIN = 64  # a shorter range is quicker row by row
 _WEIGHT, _SYMBOLS = range(2)
 
 
-class _Filter(NamedTuple):
+class Filter(NamedTuple):
     first_pick: int
     width: int  # how many symbols it counts
+    width_max: int  # The bound holds if it counts more, up to so many.
     bound: int
     weight_sign: int  # see `Span`
 
@@ -39,11 +40,6 @@ class _Filter(NamedTuple):
 @inner
 def picks_length(plan: PlanRecord) -> int:
     return _SYMBOLS + 2 * (plan.bits // plan.symbol_bits)
-
-
-@inline
-def sieve_picks(plan: PlanRecord, picks: Any) -> Any:
-    return picks[_SYMBOLS + plan.bits // plan.symbol_bits :]
 
 
 @inner
@@ -86,7 +82,7 @@ def _pick_by_band(hints: Bytes, band_ends: Ints, cursors: Ints, picks: Any) -> b
 def pick_symbols(plan: PlanRecord, probe: Words, hints: Bytes, cursors: Ints, picks: Any) -> bool:
     """Fill in a probe's picks; false if its hints are malformed. `cursors` has room for each band."""
     _pick_exact(probe, plan.bits, plan.symbol_bits, picks)
-    for_sieve = sieve_picks(plan, picks)
+    for_sieve = picks[_SYMBOLS + plan.bits // plan.symbol_bits :]
     if len(hints):
         return _pick_by_band(hints, array_at(plan.band_ends, plan.band_count, np.int64), cursors, for_sieve)
     if plan.sieve_width:
@@ -95,7 +91,7 @@ def pick_symbols(plan: PlanRecord, probe: Words, hints: Bytes, cursors: Ints, pi
 
 
 @inner
-def _bit_length(number: int) -> int:
+def bit_length(number: int) -> int:
     length = 0
     while number >> length:
         length += 1
@@ -104,7 +100,7 @@ def _bit_length(number: int) -> int:
 
 @inner
 def _stripe_bytes(planes: PlanesRecord, bits: int) -> int:
-    return (bits + _bit_length(bits >> 1)) * planes.plane_bytes
+    return (bits + bit_length(bits >> 1)) * planes.plane_bytes
 
 
 @inner
@@ -115,31 +111,41 @@ def address_in_planes(planes: PlanesRecord, bits: int, row: int) -> int:
 
 
 @inline
-def _exact_filter(plan: PlanRecord, radius: int, weight: int, skipped: int) -> _Filter:
+def _exact_filter(plan: PlanRecord, radius: int, weight: int, skipped: int) -> Filter:
     """For a probe of that weight, leaving so many symbols unread."""
     if plan.symbol_bits > 1:
-        return _Filter(signed(_SYMBOLS), plan.bits // plan.symbol_bits - skipped, radius, signed(0))
+        symbols = plan.bits // plan.symbol_bits
+        return Filter(signed(_SYMBOLS), symbols - skipped, symbols, radius, signed(0))
     # distance = 2 x (mismatches under the probe's ones) + row's weight - probe's weight, and the same
     # holds for zeros with the weights swapped. So the rarer half of the planes decides, and a part of
     # that half gives a lower bound.
     rarer = min(weight, plan.bits - weight)
     width = max(rarer - skipped, 0)
     if rarer == weight:
-        return _Filter(signed(_SYMBOLS), width, (radius + weight) >> 1, signed(1))
-    all_ones = (1 << _bit_length(plan.bits >> 1)) - 1  # what a half weight and its complement add up to
-    return _Filter(signed(_SYMBOLS), width, ((radius - weight + 1) >> 1) + all_ones, signed(-1))
+        return Filter(signed(_SYMBOLS), width, rarer, (radius + weight) >> 1, signed(1))
+    all_ones = (1 << bit_length(plan.bits >> 1)) - 1  # what a half weight and its complement add up to
+    return Filter(signed(_SYMBOLS), width, rarer, ((radius - weight + 1) >> 1) + all_ones, signed(-1))
+
+
+@inline
+def filter_for(plan: PlanRecord, radius: int, picks: Any) -> Filter:
+    chosen = array_at(plan.filters, plan.radius + 1, FILTER)[radius]
+    if not chosen.width:
+        return _exact_filter(plan, radius, signed(picks[_WEIGHT]), chosen.skipped)
+    first_pick = _SYMBOLS + plan.bits // plan.symbol_bits
+    return Filter(first_pick, chosen.width, chosen.width, chosen.allowed, signed(0))
 
 
 @inner
 def _apply(
-    search: ProbeSearch, index: int, first: int, end: int, filter: _Filter, picks: Any, scratch: Ints
+    search: ProbeSearch, index: int, first: int, end: int, filter: Filter, picks: Any, scratch: Ints
 ) -> None:
     """Compare the rows of a range, within one stripe, that pass the filter."""
     segment, bits, symbol_bits = search.segments[index], search.plan.bits, search.plan.symbol_bits
     planes, base_row = segment.planes, first & -VECTOR_LANES
     start = address_in_planes(planes, bits, base_row)
 
-    weight_digits = _bit_length(bits >> 1) if filter.weight_sign else 0
+    weight_digits = bit_length(bits >> 1) if filter.weight_sign else 0
     passes, bound = max((filter.width + PASS_PLANES - 1) // PASS_PLANES, 1), filter.bound
     # Planes of mismatches are in the cache, and so is a range that a batch shares.
     cached = symbol_bits > 1 or (filter.weight_sign != 0 and search.plan.batched != 0)
@@ -156,7 +162,7 @@ def _apply(
         bound=bound,
         weight_sign=filter.weight_sign,
         weight_digits=weight_digits,
-        digits=max(4, weight_digits, _bit_length(bound)),
+        digits=max(4, weight_digits, bit_length(bound)),
     )
     count(search, span, picks[filter.first_pick : filter.first_pick + filter.width], passes, cached, scratch)
     compare_survivors(search, index, span, first, end, scratch)
@@ -181,19 +187,15 @@ def scan(search: ProbeSearch, index: int, first: int, end: int, picks: Any, scra
     if not planes.address or end - first < _PLANES_ROWS_MIN:
         _scan_rows(search, index, first, end, scratch)
         return
-    symbols, filters = plan.bits // plan.symbol_bits, array_at(plan.filters, plan.radius + 1, FILTER)
+    symbols = plan.bits // plan.symbol_bits
     while first < end:
         stop = min(end, (first // planes.stripe_rows + 1) * planes.stripe_rows)
         if plan.radius == symbols:  # With no threshold, short ranges find a radius first.
             vectors = 1 + search.tally[FILTERED] // 192
             stop = min(stop, first - first % VECTOR_LANES + VECTOR_LANES * vectors)
-        radius = search.radius[0]
-        chosen = filters[radius]
-        if chosen.width:
-            filter = _Filter(_SYMBOLS + symbols, chosen.width, chosen.allowed, signed(0))
+        filter = filter_for(plan, search.radius[0], picks)
+        if filter.first_pick != _SYMBOLS:
             search.tally[SIEVED] += stop - first
-        else:
-            filter = _exact_filter(plan, radius, signed(picks[_WEIGHT]), chosen.skipped)
         if filter.bound >= 0:
             _apply(search, index, first, stop, filter, picks, scratch)
         search.tally[FILTERED] += stop - first

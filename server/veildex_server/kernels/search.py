@@ -129,13 +129,17 @@ def _scan_range(
     plan: PlanRecord, probes: Words, parts: _Parts, task: int, scratch: Ints, thread: int
 ) -> None:
     rows = array_at(plan.ranges, plan.range_count, RANGE)[task]
+    first_tiled = rows.end
     if plan.tiled and array_at(plan.segments, plan.segment_count, SEGMENT)[rows.segment].planes.address:
-        batch = tiles.ProbeBatch(probes, parts.radii, parts.tallies[thread], parts.picks)
-        tiles.sieve(plan, batch, rows.segment, rows.first, rows.end)
-        return
-    for number in range(len(probes)):
+        # With no threshold, `scan` finds each probe a radius first.
+        lacks_radius = parts.radii[0] == plan.bits
+        first_tiled = min(rows.first + tiles.ROWS, rows.end) if lacks_radius else rows.first
+    for number in range(len(probes) if first_tiled > rows.first else 0):
         search = _search_for(plan, probes, parts, number, thread)
-        scan(search, rows.segment, rows.first, rows.end, parts.picks[number], scratch)
+        scan(search, rows.segment, rows.first, first_tiled, parts.picks[number], scratch)
+    if first_tiled < rows.end:
+        batch = tiles.ProbeBatch(probes, parts.radii, parts.tallies[thread], parts.picks)
+        tiles.scan(plan, batch, rows.segment, first_tiled, rows.end, scratch)
 
 
 @inline

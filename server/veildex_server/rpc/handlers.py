@@ -126,11 +126,7 @@ class Handlers:
 
     async def _search(self, call: ServerCall, serve: Serve) -> bytes:
         self._searches.require_room()  # The cheapest refusal is one that reads no message.
-        self._searches.arriving += 1
-        try:
-            request = await self._first_request(call)
-        finally:
-            self._searches.arriving -= 1
+        request = await self._first_request(call)
         if request.query.HasField("enrolment"):
             response = await self._searches.run(
                 partial(serve, request, call.caller), call.abandon, begun=False
@@ -187,8 +183,11 @@ class Handlers:
 
     async def _search_with_others(self, call: ServerCall, request: Any, result: Any) -> None:
         decides = bool(call.method.policy.decides)
-        search = self._searches.answer_briefly if self._is_brief(call) else self._searches.answer
-        answer, batch = await search(decode.query(request.query, decides), request.query.probes[:])
+        query, templates = decode.query(request.query, decides), request.query.probes[:]
+        if self._is_brief(call):
+            answer, batch = await self._searches.answer_briefly(query, templates, call.peer)
+        else:
+            answer, batch = await self._searches.answer(query, templates)
         call.check()
         encode.result(result, answer, batch, decides)
 

@@ -21,6 +21,7 @@ T = TypeVar("T")
 _WAIT_S_MAX = 1.0  # Once the first in the queue has waited so long, newcomers are refused.
 _BATCH_PROBES_MAX = 128
 _GATHER_S_MAX, _GATHERED_MAX = 0.001, 16
+_CROWD_S = 0.003  # Peers who call within so long of each other are calling together.
 
 Outcome = tuple[Answer, Answers]
 AnswerProbes = Callable[[Query, Sequence[Packed], int], Answers]
@@ -73,17 +74,42 @@ def _tell(probes: Sequence[_Probe], outcomes: Sequence[Outcome | Exception]) -> 
             probe.outcome.set_result(outcome)
 
 
+class _Gathering:
+    """Probes of small galleries, which the event loop will search for together."""
+
+    def __init__(self) -> None:
+        self.probes: dict[tuple[Query, Hashable], list[_Probe]] = {}
+        self.count = 0
+        self.timer: asyncio.TimerHandle | None = None
+        self._peers: set[str] = set()
+        self._crowd, self._ended_at = 1, 0.0
+
+    def add(self, query: Query, probe: _Probe, peer: str) -> None:
+        self.probes.setdefault((query, _kind_of(query, probe.templates)), []).append(probe)
+        self._peers.add(peer)
+        self.count += 1
+
+    def end(self, previous: "_Gathering") -> None:
+        if self.timer:
+            self.timer.cancel()
+        peers = self._peers | previous._peers if previous._is_recent() else self._peers
+        self._crowd, self._ended_at = min(len(peers), _GATHERED_MAX), time.monotonic()
+
+    def expected_next(self) -> int:
+        return self._crowd if self._is_recent() else 1
+
+    def _is_recent(self) -> bool:
+        return time.monotonic() - self._ended_at < _CROWD_S
+
+
 class SearchQueue:
     def __init__(self, answer_probes: AnswerProbes, threads: int, waiting_max: int) -> None:
         self.waiting = 0
-        self.arriving = 0  # calls whose probe is still being read
         self._answer_probes, self._waiting_max = answer_probes, waiting_max
         self._lane, self._idle_threads = Lane("search", threads), threads
         self._turns: deque[_Turn] = deque()
         self._gathering: dict[Hashable, _Turn] = {}
-        self._brief: dict[tuple[Query, Hashable], list[_Probe]] = {}
-        self._brief_count, self._brief_expected = 0, 1
-        self._brief_timer: asyncio.TimerHandle | None = None
+        self._brief, self._last_brief = _Gathering(), _Gathering()
         self._running_kinds: set[Hashable] = set()
 
     def close(self) -> None:
@@ -109,27 +135,26 @@ class SearchQueue:
         self._start_turns()
         return outcome
 
-    def answer_briefly(self, query: Query, templates: Sequence[Packed]) -> asyncio.Future[Outcome]:
+    def answer_briefly(self, query: Query, templates: Sequence[Packed], peer: str) -> asyncio.Future[Outcome]:
         """Search for one probe, where that is less work than handing it to a thread.
 
-        gRPC hands over one call at a time, however many it has. So once callers have been seen together,
-        a probe waits a moment for as many others. A caller who came alone last time does not wait.
+        gRPC hands over one call at a time, however many it has. So while several peers are calling, a
+        probe waits a moment for the others. A peer who is alone does not wait.
         """
         outcome: asyncio.Future[Outcome] = asyncio.Future()
-        self._brief.setdefault((query, _kind_of(query, templates)), []).append(_Probe(templates, outcome))
-        self._brief_count += 1
-        if self._brief_count >= self._brief_expected:
+        self._brief.add(query, _Probe(templates, outcome), peer)
+        if self._brief.count >= self._last_brief.expected_next():
             self._search_brief()
-        elif not self._brief_timer:
-            self._brief_timer = outcome.get_loop().call_later(_GATHER_S_MAX, self._search_brief)
+        elif not self._brief.timer:
+            self._brief.timer = outcome.get_loop().call_later(_GATHER_S_MAX, self._search_brief)
         return outcome
 
     def _search_brief(self) -> None:
-        if self._brief_timer:
-            self._brief_timer.cancel()
-        gathered, self._brief_expected = self._brief, min(self._brief_count + self.arriving, _GATHERED_MAX)
-        self._brief, self._brief_count, self._brief_timer = {}, 0, None
-        for (query, _), probes in gathered.items():
+        gathered, self._brief = self._brief, _Gathering()
+        gathered.end(self._last_brief)
+        self._last_brief = gathered
+        while gathered.probes:
+            (query, _), probes = gathered.probes.popitem()
             _tell(probes, self._search(query, probes))
 
     async def run(self, work: Callable[[], T], abandon: Callable[[], None], *, begun: bool) -> T:
