@@ -16,7 +16,7 @@ from support import Server, near, random_templates
 from veildex import wire
 from veildex.v1 import gallery_pb2 as pb
 from veildex.v1 import token_pb2
-from veildex_server.rpc.guard import Call, Method
+from veildex_server.rpc.guard import Method, ServerCall
 from veildex_server.rpc.policy import POLICIES
 from veildex_tools.cli import veildex as command
 
@@ -145,7 +145,7 @@ def test_a_scoped_administrator_is_no_successor_to_the_first(embedded_client, tm
 
 def test_the_check_that_waiting_work_makes_fails_once_its_token_is_revoked(embedded_client):
     tokens = embedded_client._transport._tokens
-    call = Call.__new__(Call)
+    call = ServerCall.__new__(ServerCall)
     call.token = tokens.authenticate(f"Bearer {embedded_client.create_token('desk', 'enrol')}")
     call.is_abandoned = False
     call.check()
