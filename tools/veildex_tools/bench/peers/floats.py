@@ -34,7 +34,9 @@ class Index(NamedTuple):
 def recipes(peer: str, size: int, dimension: int) -> list[str]:
     """The indexes of one kind that an expert would try, as FAISS's factory names them."""
     root = 1 << round(math.log2(size) / 2)
-    lists = sorted({min(count, size // _TRAINING_ROWS_A_LIST) for count in (root // 2, root, 4 * root)})
+    lists = sorted(
+        {min(count, size // _TRAINING_ROWS_A_LIST) for count in (root // 4, root // 2, root, 4 * root)}
+    )
     widths = sorted({min(width, dimension // 4 * 4) for width in (64, 96, 128)})
     return {
         "faiss-ivfpq": [f"PCA{width},IVF{n},PQ{width // 2}x4fs" for width in widths for n in lists],
