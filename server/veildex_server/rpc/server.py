@@ -10,10 +10,12 @@ from veildex.errors import UnavailableError
 from veildex.remote import KEEPALIVE_MS
 from veildex_server.rpc.guard import Guard, Method
 from veildex_server.rpc.handlers import Handlers
+from veildex_server.rpc.policy import POLICIES
 from veildex_server.rpc.public import Public
 from veildex_server.rpc.tls import Certificate
 
 _UNACCEPTED_CALLS_MAX = 16_384
+_SEARCHES = {name for name, policy in POLICIES.items() if policy.probes and not policy.writes}
 _OPTIONS = {
     "grpc.so_reuseport": 0,
     "grpc.max_receive_message_length": limits.MESSAGE_BYTES_MAX,
@@ -51,10 +53,14 @@ class Server:
                 method.name: handlers.handler(Method(method), getattr(services[service.name], method.name))
                 for method in service.methods
             }
-        # Not as registered methods: for each call that it accepts, grpc.aio goes through every one of those.
         self._grpc.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(name, by_method) for name, by_method in by_service.items()]
         )
+        # A registered method has its own queue in gRPC, so nothing else waits behind a flood of searches.
+        # No others are registered, since grpc.aio goes through all of them for each call that it accepts.
+        for name, by_method in by_service.items():
+            searches = {method: each for method, each in by_method.items() if method in _SEARCHES}
+            self._grpc.add_registered_method_handlers(name, searches)
         try:
             if certificate:
                 port = self._grpc.add_secure_port(address, certificate.credentials())
