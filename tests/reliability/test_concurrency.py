@@ -49,10 +49,10 @@ def write_once(gallery, name, history, chance):
             gallery.delete(*chosen, missing_ok=True)
         else:
             owners, rows = zip(*((each, row) for each in chosen for row in subjects[each]), strict=True)
-            if kind == "renew":
-                gallery.renew(owners, in_both_formats(rows))
+            if kind == "renew":  # The faces are new, hence the force.
+                gallery.renew(owners, in_both_formats(rows), force=True)
             else:
-                gallery.enrol(owners, in_both_formats(rows), replace=True)
+                gallery.enrol(owners, in_both_formats(rows), replace=True, force=True)
         version.answered = clock()
     except veildex.RenewalError:  # None is running.
         pass

@@ -29,6 +29,7 @@ _THRESHOLD_OVER_STRANGERS = 0.6  # stands in for a threshold, in a gallery that 
 
 
 def _refusal(gallery: Gallery, finding: str, examples: Sequence[str]) -> UnsafeChangeError:
+    examples = list(dict.fromkeys(examples))  # A subject may have several rows.
     listed = "; ".join(examples[:_NAMED_MAX]) + ("; and more" if len(examples) > _NAMED_MAX else "")
     return UnsafeChangeError(
         f"the labels do not agree with gallery {gallery.name!r}: {finding} ({listed}). Nothing was changed; "
@@ -37,7 +38,7 @@ def _refusal(gallery: Gallery, finding: str, examples: Sequence[str]) -> UnsafeC
 
 
 def _swaps(pairs: Sequence[tuple[str, str]]) -> list[str]:
-    return [f"the row labelled {label!r} looks like {other!r}" for label, other in dict.fromkeys(pairs)]
+    return [f"the row labelled {label!r} looks like {other!r}" for label, other in pairs]
 
 
 def _compare(
