@@ -81,12 +81,16 @@ class Writer:
 
     def write(self, change: Change, gallery: str = "", request: WriteIdentity | None = None) -> Effect:
         """Return once the change is durable and visible, or was so already under this request id."""
-        return self._submit(_Job(change, gallery, request)).result()
+        job = _Job(change, gallery, request)
+        self._enqueue(job)
+        return job.outcome.result()
 
     def enrol(self, staged: StagedRows, request: WriteIdentity) -> Future[Effect]:
         """Begin a small enrolment that only adds. It needs no thread to wait for it."""
         self.require_room_for_enrolment()
-        return self._submit(_Job(partial(_enrol, [staged]), staged.gallery, request, staged))
+        job = _Job(partial(_enrol, [staged]), staged.gallery, request, staged)
+        self._enqueue(job)
+        return job.outcome
 
     def has_seen(self, name: str, request: WriteIdentity) -> bool:
         """Whether a write is a repeat, to which checks on the gallery as it now is do not apply."""
@@ -104,10 +108,6 @@ class Writer:
             self._closed = True
             self._arrival.notify()
         self._thread.join()
-
-    def _submit(self, job: _Job) -> Future[Effect]:
-        self._enqueue(job)
-        return job.outcome
 
     def _enqueue(self, job: _Job | _Exclusive) -> None:
         with self._arrival:

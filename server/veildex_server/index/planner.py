@@ -138,10 +138,8 @@ def _tasks(
     visible: list[_Visible], forced: str, need: filters.Need, chosen: filters.Filters, threshold: int | None
 ) -> _Tasks:
     """Give each segment to its trees or to a scan. The bins are walked with no list of tasks."""
-    bits, exact_batch = (
-        need.model.symbols * need.symbol_bits,
-        need.batched and not chosen.sieve_width and not need.tiled,
-    )
+    bits = need.model.symbols * need.symbol_bits
+    exact_batch = need.batched and not chosen.sieve_width and not need.tiled
     block_row_ns = float(chosen.row_ns[_likely_radius(need, threshold)])
     ranges, forests, probe_ns = [], [], 0.0
     for index, (segment, _) in enumerate(visible):

@@ -74,7 +74,7 @@ def _tell(probes: Sequence[_Probe], outcomes: Sequence[Outcome | Exception]) -> 
             probe.outcome.set_result(outcome)
 
 
-class _Gathering:
+class _BriefProbes:
     """Probes of small galleries, which the event loop will search for together."""
 
     def __init__(self) -> None:
@@ -89,7 +89,7 @@ class _Gathering:
         self._peers.add(peer)
         self.count += 1
 
-    def end(self, previous: "_Gathering") -> None:
+    def end(self, previous: "_BriefProbes") -> None:
         if self.timer:
             self.timer.cancel()
         peers = self._peers | previous._peers if previous._is_recent() else self._peers
@@ -109,7 +109,7 @@ class SearchQueue:
         self._lane, self._idle_threads = Lane("search", threads), threads
         self._turns: deque[_Turn] = deque()
         self._gathering: dict[Hashable, _Turn] = {}
-        self._brief, self._last_brief = _Gathering(), _Gathering()
+        self._brief, self._last_brief = _BriefProbes(), _BriefProbes()
         self._running_kinds: set[Hashable] = set()
 
     def close(self) -> None:
@@ -150,7 +150,7 @@ class SearchQueue:
         return outcome
 
     def _search_brief(self) -> None:
-        gathered, self._brief = self._brief, _Gathering()
+        gathered, self._brief = self._brief, _BriefProbes()
         gathered.end(self._last_brief)
         self._last_brief = gathered
         while gathered.probes:

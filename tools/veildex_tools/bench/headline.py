@@ -54,11 +54,8 @@ class Headline:
 
         work, folder = self.work, self.stage.folder()
         db = self.stage.open(folder)
-        gallery, subjects, templates = (
-            db.create_gallery("bench", work.format),
-            work.subjects(),
-            work.templates,
-        )
+        gallery = db.create_gallery("bench", work.format)
+        subjects, templates = work.subjects(), work.templates
         seconds = timed(gallery.enrol, subjects, templates).seconds + timed(db.compact).seconds
         sample = next(work.embeddings())
         seconds += timed(work.protector.protect, sample).seconds * work.size / len(sample)
