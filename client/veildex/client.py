@@ -14,14 +14,22 @@ from veildex.results import Restoration
 
 
 def connect(
-    address: str, token: str | None = None, *, timeout_s: float | None = TIMEOUT_S, tls: Tls | None = None
+    address: str | Iterable[str],
+    token: str | None = None,
+    *,
+    timeout_s: float | None = TIMEOUT_S,
+    tls: Tls | None = None,
 ) -> Client:
     """A client of the server at HOST:PORT. Beyond loopback it needs `tls`.
+
+    For a cluster, give its members' addresses, as a list or with commas. The client picks one at random, and
+    moves to another when that fails.
 
     `timeout_s` bounds each call but those that move bulk data. Once the server has answered, it is also
     how long a call waits for the server to come back.
     """
-    return Client(RetryingTransport(RemoteTransport(address, token, tls), timeout_s))
+    remote = RemoteTransport(address, token, tls)
+    return Client(RetryingTransport(remote, timeout_s, len(remote.addresses)))
 
 
 def _embedded() -> ModuleType:

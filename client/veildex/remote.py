@@ -1,11 +1,16 @@
 """The gRPC transports, blocking and asyncio. This is the one place where gRPC's errors become ours.
 
 Each makes one attempt at a call. `retries` says which calls get another.
+
+Given the members of a cluster, a transport stays with one until that fails, and then turns to the next. Each
+has its own channel: gRPC's balancers check all addresses against one host name, and do not leave a server
+that answers UNAVAILABLE.
 """
 
 import asyncio
 import ipaddress
 import os
+import random
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
@@ -22,6 +27,9 @@ from veildex.calls import Call, seconds_until
 
 TIMEOUT_S = 30.0
 KEEPALIVE_MS = 10_000  # A call to a dead server ends within about three times this, deadline or not.
+FAILOVER_KEEPALIVE_MS = 1000  # for a client with several addresses; the server must allow pings so often
+CANNOT_REACH = "cannot reach a veildex server at"
+_FAILOVER_TIMEOUT_MS = 2000  # for a ping's answer, or a new connection
 _TOKEN_BYTES_MAX = 1024
 _OPTIONS = {
     "grpc.enable_http_proxy": 0,
@@ -37,10 +45,19 @@ _OPTIONS = {
     "grpc.http2.ping_timeout_ms": KEEPALIVE_MS,
     "grpc.http2.max_pings_without_data": 0,
 }
+# With another member to turn to, a silent one is soon given up. A busy one still answers pings.
+_FAILOVER_OPTIONS = {
+    "grpc.min_reconnect_backoff_ms": _FAILOVER_TIMEOUT_MS,
+    "grpc.keepalive_time_ms": FAILOVER_KEEPALIVE_MS,
+    "grpc.keepalive_timeout_ms": _FAILOVER_TIMEOUT_MS,
+    "grpc.http2.ping_timeout_ms": _FAILOVER_TIMEOUT_MS,
+}
 # gRPC's threads and locks do not survive a fork, and using them in the child can hang.
 _grpc_process: dict[str, int] = {}
 # What grpc.aio can put in place of the real status, if a stream ends as it writes.
 _STATUS_LOST = "Internal error from Core"
+# How gRPC fails a call that it has not sent. Were the words to change, fewer calls would be repeated.
+_NOT_SENT = "failed to connect to all addresses"
 _CLOSED = "the client is closed"
 _FORKED = (
     "gRPC cannot be used after a fork of a process that has connected; fork before connecting, "
@@ -90,6 +107,21 @@ def split_address(address: str) -> tuple[str, int]:
     raise errors.InvalidInputError(f"expected an address like 127.0.0.1:7443, received {address!r}")
 
 
+def _addresses(given: str | Iterable[str]) -> list[str]:
+    """The distinct addresses in a list, or in text with commas. There is at least one."""
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if all(isinstance(text, str) for text in texts):
+        parts = [part.strip() for text in texts for part in text.split(",")]
+        if any(parts):
+            return list(dict.fromkeys(filter(None, parts)))
+    raise errors.InvalidInputError(f"expected an address like 127.0.0.1:7443, or several, received {given!r}")
+
+
+def _shuffled(addresses: list[str]) -> list[str]:
+    """Clients spread over the members, even those whose programs seed `random` alike."""
+    return random.SystemRandom().sample(addresses, len(addresses))
+
+
 def is_loopback(address: str) -> bool:
     host = split_address(address)[0]
     try:
@@ -125,45 +157,65 @@ class _Requests:
                 self.cancel()
 
 
-class _Remote:
-    """What the blocking and the asyncio transport share."""
+class _Member:
+    """One address and its channel, which connects at its first call."""
 
-    _grpc: Any  # the module that makes channels
-
-    def __init__(self, address: str, token: str | None, tls: Tls | None) -> None:
-        if not is_loopback(address) and not tls:
-            raise errors.InvalidInputError(
-                f"{address} is not a loopback address, and the token would travel in clear; "
-                "connect with tls=veildex.Tls(...), or give --tls or --tls-ca"
-            )
-        token = (token or "").strip()
-        if not (token.isascii() and token.isprintable() and len(token) <= _TOKEN_BYTES_MAX):
-            raise errors.AuthenticationError("expected a token such as vdx_..., received other text")
-        self._process = os.getpid()
-        if _grpc_process.setdefault("id", self._process) != self._process:
-            raise errors.UnavailableError(_FORKED)
-        self._address = address
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
-        self._closed = False
-        self._has_answered = False  # Until it has, a failure to connect is a mistake and not a restart.
-        target, options = f"dns:///{address}", list(_OPTIONS.items())
-        if tls:
-            self._channel = self._grpc.secure_channel(target, _credentials(tls), options)
-        else:
-            self._channel = self._grpc.insecure_channel(target, options)
-        self._stub = cache(self._make_stub)
+    def __init__(self, address: str, channel: Any) -> None:
+        self.address = address
+        self.channel = channel
+        self.stub = cache(self._make_stub)
 
     def _make_stub(self, name: str, sends_stream: bool, gets_stream: bool) -> Any:
         method = wire.METHODS[name]
         shape = "_".join("stream" if streams else "unary" for streams in (sends_stream, gets_stream))
-        return getattr(self._channel, shape)(
+        return getattr(self.channel, shape)(
             f"/{method.containing_service.full_name}/{method.name}",
             request_serializer=GetMessageClass(method.input_type).SerializeToString,
             response_deserializer=GetMessageClass(method.output_type).FromString,
             _registered_method=True,  # as in generated stubs
         )
 
-    def _start(self, call: Call) -> tuple[Any, _Requests | None]:
+
+class _Remote:
+    """What the blocking and the asyncio transport share."""
+
+    _grpc: Any  # the module that makes channels
+
+    def __init__(self, address: str | Iterable[str], token: str | None, tls: Tls | None) -> None:
+        self.addresses = _addresses(address)
+        for each in self.addresses:
+            if not is_loopback(each) and not tls:
+                raise errors.InvalidInputError(
+                    f"{each} is not a loopback address, and the token would travel in clear; "
+                    "connect with tls=veildex.Tls(...), or give --tls or --tls-ca"
+                )
+        token = (token or "").strip()
+        if not (token.isascii() and token.isprintable() and len(token) <= _TOKEN_BYTES_MAX):
+            raise errors.AuthenticationError("expected a token such as vdx_..., received other text")
+        self._process = os.getpid()
+        if _grpc_process.setdefault("id", self._process) != self._process:
+            raise errors.UnavailableError(_FORKED)
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._closed = False
+        self._has_answered = False  # Until a member has, a failure to connect is a mistake and not a restart.
+        credentials = _credentials(tls) if tls else None
+        self._members = [self._new_member(each, credentials) for each in _shuffled(self.addresses)]
+        self._current = self._members[0]
+
+    def _new_member(self, address: str, credentials: grpc.ChannelCredentials | None) -> _Member:
+        options = _OPTIONS | _FAILOVER_OPTIONS if len(self.addresses) > 1 else _OPTIONS
+        target = f"dns:///{address}"
+        if credentials:
+            return _Member(address, self._grpc.secure_channel(target, credentials, list(options.items())))
+        return _Member(address, self._grpc.insecure_channel(target, list(options.items())))
+
+    def _leave(self, member: _Member) -> None:
+        """Turn to the next member. Calls that fail together make one turn between them."""
+        following = self._members[(self._members.index(member) + 1) % len(self._members)]
+        if self._current is member:
+            self._current = following
+
+    def _start(self, member: _Member, call: Call) -> tuple[Any, _Requests | None]:
         """What gRPC's stub returns, and the requests if they come from an iterator."""
         if os.getpid() != self._process:
             raise errors.UnavailableError(_FORKED)
@@ -171,26 +223,32 @@ class _Remote:
             raise errors.UnavailableError(_CLOSED)
         requests = _Requests(call.request) if isinstance(call.request, Iterator) else None
         request = iter(requests) if requests else call.request
-        stub = self._stub(call.method, not isinstance(request, Message), bool(call.sink))
+        stub = member.stub(call.method, not isinstance(request, Message), bool(call.sink))
         try:
             return stub(request, timeout=seconds_until(call.deadline), metadata=self._metadata), requests
         except grpc.RpcError as error:
-            raise self._failure(error, requests) from None
+            raise self._failure(member, error, requests) from None
 
-    def _failure(self, error: Any, requests: _Requests | None) -> BaseException:
-        if requests and requests.failure:
-            return requests.failure
+    def _failure(self, member: _Member, error: Any, requests: _Requests | None) -> BaseException:
+        """What to raise. If another member might do better, the next attempt or call goes there."""
+        failure = requests.failure if requests and requests.failure else self._our_error(member, error)
+        if isinstance(failure, retries.REASONS_TO_LEAVE):
+            self._leave(member)
+        return failure
+
+    def _our_error(self, member: _Member, error: Any) -> errors.VeildexError:
         error_class = _error_named_by_server(error)
         if error_class is None:
-            return self._translated(error.code(), error.details())
+            return self._translated(member.address, error.code(), error.details())
         self._has_answered = True
         if error.code() is grpc.StatusCode.CANCELLED:  # It cut off an idle, stalled or revoked call.
             return retries.CallInterruptedError(error.details())
+        if error_class is errors.UnavailableError and len(self.addresses) > 1:
+            return retries.CallRefusedError(f"{member.address} answered: {error.details()}")
         return error_class(error.details())
 
-    def _translated(self, code: grpc.StatusCode, details: str) -> errors.VeildexError:
+    def _translated(self, address: str, code: grpc.StatusCode, details: str) -> errors.VeildexError:
         """For a status that gRPC made, here or on the server."""
-        address = self._address
         if self._closed:  # Closing cancels the calls in hand.
             return errors.UnavailableError(_CLOSED)
         match code:
@@ -199,10 +257,19 @@ class _Remote:
                     f"{address} did not answer in time; a write may still have been committed"
                 )
             case grpc.StatusCode.UNAVAILABLE:
-                error_class = retries.CallInterruptedError if self._has_answered else errors.UnavailableError
-                return error_class(f"cannot reach a veildex server at {address}: {details}")
+                return retries.ConnectionFailedError(
+                    f"{CANNOT_REACH} {address}: {details}",
+                    address,
+                    was_sent=not details.startswith(_NOT_SENT),
+                    is_outage=self._has_answered,
+                )
             case grpc.StatusCode.INTERNAL if details == _STATUS_LOST:
-                return retries.CallInterruptedError(f"the call to {address} ended while it was being sent")
+                return retries.ConnectionFailedError(
+                    f"the call to {address} ended while it was being sent",
+                    address,
+                    was_sent=True,
+                    is_outage=True,
+                )
             case grpc.StatusCode.CANCELLED:
                 return retries.CallDroppedError(f"{address} has too many calls; try again later")
             case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in details:
@@ -216,13 +283,14 @@ class RemoteTransport(_Remote):
     _grpc = grpc
 
     def call(self, call: Call) -> Any:
-        answer, requests = self._start(call)
+        member = self._current
+        answer, requests = self._start(member, call)
         if call.sink:
-            return self._answers(answer, requests)
+            return self._answers(member, answer, requests)
         self._has_answered = True
         return answer
 
-    def _answers(self, answers: Any, requests: _Requests | None) -> Iterator[Any]:
+    def _answers(self, member: _Member, answers: Any, requests: _Requests | None) -> Iterator[Any]:
         if requests:
             requests.cancel = answers.cancel
         try:
@@ -230,7 +298,7 @@ class RemoteTransport(_Remote):
                 self._has_answered = True
                 yield answer
         except grpc.RpcError as error:
-            raise self._failure(error, requests) from None
+            raise self._failure(member, error, requests) from None
         finally:
             answers.cancel()
         if requests and requests.failure:
@@ -239,7 +307,8 @@ class RemoteTransport(_Remote):
     def close(self) -> None:
         self._closed = True
         if os.getpid() == self._process:
-            self._channel.close()
+            for member in self._members:
+                member.channel.close()
 
 
 def _cancel_this_task_when_done(rpc: Any) -> None:
@@ -253,25 +322,29 @@ class AsyncRemoteTransport(_Remote):
     _grpc = grpc.aio
 
     async def call(self, call: Call) -> Any:
-        pending, requests = self._start(call)
+        member = self._current
+        pending, requests = self._start(member, call)
         if requests:
             requests.on_start = partial(_cancel_this_task_when_done, pending)
         if call.sink:
-            return self._answers(pending, requests)
+            return self._answers(member, pending, requests)
         try:
             answer = await pending
         except grpc.RpcError as error:
-            raise self._failure(error, requests) from None
+            raise self._failure(member, error, requests) from None
         self._has_answered = True
         return answer
 
-    async def _answers(self, answers: Any, requests: _Requests | None) -> AsyncIterator[Any]:
+    async def _answers(self, member: _Member, answers: Any, requests: _Requests | None) -> AsyncIterator[Any]:
         try:
             async for answer in answers:
                 self._has_answered = True
                 yield answer
         except grpc.RpcError as error:
-            raise self._failure(error, requests) from None
+            raise self._failure(member, error, requests) from None
+        except asyncio.CancelledError:  # This is how `streams` ends a request that is past its deadline.
+            self._leave(member)
+            raise
         finally:
             answers.cancel()
         if requests and requests.failure:
@@ -280,4 +353,5 @@ class AsyncRemoteTransport(_Remote):
     async def close(self) -> None:
         self._closed = True
         if os.getpid() == self._process:
-            await self._channel.close()
+            for member in self._members:
+                await member.channel.close()

@@ -2,6 +2,7 @@
 
 An overload is left to gRPC's retry policy, which stops retrying while most calls fail. That policy allows
 five attempts and no long stream, which is too little for a restart, so tenacity repeats an interrupted call.
+Which member of a cluster gets the repeat is up to `remote`.
 """
 
 import json
@@ -13,7 +14,8 @@ import tenacity
 
 from veildex import wire
 from veildex.calls import Call, Resumable
-from veildex.errors import OverloadedError, UnavailableError, VeildexError
+from veildex.errors import DeadlineError, OverloadedError, UnavailableError, VeildexError
+from veildex.v1 import gallery_pb2 as pb
 
 OUTAGE_S_MAX = 30.0  # how long a call waits for the server, if its client has no timeout
 # They carry no request id, so a repeat could fail, or replace the secret that the first attempt made.
@@ -47,7 +49,21 @@ SERVICE_CONFIG = json.dumps(
 
 
 class CallInterruptedError(UnavailableError):
-    """The connection to a server that has answered before is lost, or the server cut the call off."""
+    """The call ended without a result, and may be worth repeating. A plain one was cut off by the server."""
+
+
+class ConnectionFailedError(CallInterruptedError):
+    """The connection could not be made, or was lost."""
+
+    def __init__(self, message: str, address: str, *, was_sent: bool, is_outage: bool) -> None:
+        super().__init__(message)
+        self.address = address
+        self.was_sent = was_sent  # False only if the call cannot have reached the server.
+        self.is_outage = is_outage  # Some address has answered this client before.
+
+
+class CallRefusedError(CallInterruptedError):
+    """One of several members answered that it cannot serve now. A write may still have been committed."""
 
 
 class CallDroppedError(OverloadedError):
@@ -57,21 +73,38 @@ class CallDroppedError(OverloadedError):
     """
 
 
-RETRY_CANDIDATES = (CallInterruptedError, OverloadedError)
+RETRY_CANDIDATES = (CallInterruptedError, OverloadedError, DeadlineError)
+# A deadline is among them because a member that is stuck can still answer pings.
+REASONS_TO_LEAVE = (ConnectionFailedError, CallRefusedError, CallDroppedError, DeadlineError)
 
 
 class Attempts:
     """The attempts at one call. Its caller gets only the public kinds of error."""
 
-    def __init__(self, call: Call, timeout_s: float | None) -> None:
+    def __init__(self, call: Call, timeout_s: float | None, members: int) -> None:
         if timeout_s is not None and not call.lengthy:
             call = Call(call.method, call.request, call.sink, deadline=time.monotonic() + timeout_s)
         self._call = call
+        self._members = members
         self._outage_s_max = OUTAGE_S_MAX if timeout_s is None else timeout_s
         self._give_up_at = call.deadline  # Without a deadline, the wait counts from the first failure.
-        self._interruption: CallInterruptedError | None = None
+        self._may_have_run = False
+        self._refusal: CallRefusedError | None = None  # the latest
+        self._never_answered: dict[str, ConnectionFailedError] = {}  # by address
         self._drops = 0
-        self.has_answers = False  # The caller has been given part of a stream.
+        self._has_answers = False  # The caller has been given part of a stream.
+
+    def trial_call(self) -> Call | None:
+        """A read that finds a working member first, for a call that cannot be repeated once it is sent."""
+        if self._members == 1 or self._call.method not in _TOKEN_CHANGES:
+            return None
+        # As a lengthy call it keeps this deadline, and gets none of its own.
+        return Call("ListGalleries", pb.ListGalleriesRequest(), lengthy=True, deadline=self._call.deadline)
+
+    def note_answer(self) -> None:
+        """Part of a stream has come, so any outage is over. A long call may meet another."""
+        self._has_answers = True
+        self._give_up_at, self._refusal, self._drops = self._call.deadline, None, 0
 
     def next_call(self) -> Call:
         if isinstance(self._call.request, Resumable):
@@ -90,44 +123,67 @@ class Attempts:
 
     def _note_failure(self, state: tenacity.RetryCallState) -> None:
         error = _error_of(state)
-        if isinstance(error, CallInterruptedError):
-            self._interruption = error
+        if isinstance(error, CallInterruptedError) and not _is_unsent(error):
+            self._may_have_run = True
+        if isinstance(error, ConnectionFailedError) and not error.is_outage:
+            self._never_answered[error.address] = error
+        else:
+            self._never_answered.clear()
+        if isinstance(error, CallRefusedError):
+            self._refusal = error
         elif isinstance(error, CallDroppedError):
             self._drops += 1
         if self._give_up_at is None:
             self._give_up_at = time.monotonic() + self._outage_s_max
 
     def _pause_s(self, state: tenacity.RetryCallState) -> float:
+        if state.attempt_number % self._members:  # Each member gets a try between two pauses.
+            return 0
         was_dropped = isinstance(_error_of(state), CallDroppedError)
         return _PAUSE_AFTER_DROP(state) if was_dropped else _PAUSE_AFTER_INTERRUPTION(state)
 
     def _should_stop(self, state: tenacity.RetryCallState) -> bool:
         assert self._give_up_at is not None
-        if not self._is_repeatable() or time.monotonic() + state.upcoming_sleep >= self._give_up_at:
-            return True
         error = _error_of(state)
+        if not self._is_repeatable(error) or time.monotonic() + state.upcoming_sleep >= self._give_up_at:
+            return True
+        if len(self._never_answered) == self._members:  # The addresses or the certificates are wrong.
+            return True
         if isinstance(error, CallDroppedError):
-            return self._drops > 1
-        return isinstance(error, OverloadedError)  # It has had the retries that gRPC allows.
+            return self._drops > self._members
+        # A deadline is final, and an overload has had the retries that gRPC allows.
+        return not isinstance(error, CallInterruptedError)
 
-    def _is_repeatable(self) -> bool:
+    def _is_repeatable(self, error: VeildexError) -> bool:
         request = self._call.request
         if isinstance(request, Iterator):
             return isinstance(request, Resumable)
-        return self._call.method not in _TOKEN_CHANGES and not self.has_answers
+        if self._call.method in _TOKEN_CHANGES:
+            return self._members > 1 and _is_unsent(error)
+        return not self._has_answers
 
     def _give_up(self, state: tenacity.RetryCallState) -> NoReturn:
         error = _error_of(state)
+        if self._refusal and error is not self._refusal and not isinstance(error, OverloadedError):
+            raise UnavailableError(f"{self._refusal}; then {error}") from None  # The refusal names the cause.
+        if self._never_answered:
+            raise UnavailableError("; ".join(map(str, self._never_answered.values()))) from None
         if isinstance(error, CallInterruptedError):
             raise UnavailableError(str(error)) from None
+        if isinstance(error, DeadlineError):
+            raise error from None
         is_write = "request_id" in wire.METHODS[self._call.method].input_type.fields_by_name
-        if is_write and self._interruption:  # An overload would promise that nothing was changed.
+        if is_write and self._may_have_run:  # An overload would promise that nothing was changed.
             raise UnavailableError(
                 f"a write was cut off and may have been committed; its repeat was refused: {error}"
             ) from None
         if isinstance(error, CallDroppedError):
             raise OverloadedError(str(error)) from None
         raise error from None
+
+
+def _is_unsent(error: VeildexError) -> bool:
+    return isinstance(error, ConnectionFailedError) and not error.was_sent
 
 
 def _error_of(state: tenacity.RetryCallState) -> VeildexError:

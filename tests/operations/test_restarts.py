@@ -1,12 +1,10 @@
 """Calls ride out a restart or a broken connection, and each write applies once."""
 
-import asyncio
 import signal
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -21,53 +19,6 @@ FACES = random_templates(np.random.default_rng(1), 14_000, FORMAT)
 SUBJECTS = [str(row) for row in range(len(FACES))]
 RENEWED = random_templates(np.random.default_rng(2), 1, NEW_FORMAT)
 LONGER_THAN_ANY_TEST_S = 3600
-
-
-class Blocking:
-    """Runs a call to its end, so that one test serves both clients."""
-
-    connect = staticmethod(veildex.connect)
-
-    def run(self, call):
-        return call()
-
-    def entered(self, manager):
-        return manager
-
-
-class Asyncio:
-    def __init__(self, loop):
-        self._loop = loop
-
-    def connect(self, *arguments, **options):
-        async def connect():
-            return veildex.aio.connect(*arguments, **options)
-
-        return self.entered(self.run(connect))
-
-    def run(self, call):
-        return asyncio.run_coroutine_threadsafe(call(), self._loop).result()
-
-    @contextmanager
-    def entered(self, manager):
-        try:
-            yield self.run(manager.__aenter__)
-        finally:
-            self.run(lambda: manager.__aexit__(None, None, None))
-
-
-@pytest.fixture(params=["blocking", "asyncio"])
-def form(request):
-    if request.param == "blocking":
-        yield Blocking()
-        return
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-    yield Asyncio(loop)
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join()
-    loop.close()
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,8 @@
 The other modules here are also the source of `veildex.blocking`: after a change, run `make blocking`.
 """
 
+from collections.abc import Iterable
+
 from veildex.aio.client import Client
 from veildex.aio.gallery import Gallery
 from veildex.aio.retrying import RetryingTransport
@@ -12,7 +14,12 @@ __all__ = ["Client", "Gallery", "connect"]
 
 
 def connect(
-    address: str, token: str | None = None, *, timeout_s: float | None = TIMEOUT_S, tls: Tls | None = None
+    address: str | Iterable[str],
+    token: str | None = None,
+    *,
+    timeout_s: float | None = TIMEOUT_S,
+    tls: Tls | None = None,
 ) -> Client:
     """As `veildex.connect`. Call it inside the event loop that will use the client."""
-    return Client(RetryingTransport(AsyncRemoteTransport(address, token, tls), timeout_s))
+    remote = AsyncRemoteTransport(address, token, tls)
+    return Client(RetryingTransport(remote, timeout_s, len(remote.addresses)))

@@ -155,8 +155,9 @@ class Gallery:
             yield self  # In this process a stream would save nothing, and keep a snapshot while idle.
             return
         streams = StreamTransport(self._transport.inner)
+        retrying = RetryingTransport(streams, self._transport.timeout_s, self._transport.members)
         try:
-            yield Gallery(RetryingTransport(streams, self._transport.timeout_s), self.name, self._formats)
+            yield Gallery(retrying, self.name, self._formats)
         finally:
             streams.close()
 

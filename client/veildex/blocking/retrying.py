@@ -12,14 +12,17 @@ from veildex.retries import RETRY_CANDIDATES, Attempts
 
 
 class RetryingTransport:
-    def __init__(self, inner: Transport, timeout_s: float | None) -> None:
+    def __init__(self, inner: Transport, timeout_s: float | None, members: int) -> None:
         self.inner = inner  # It makes one attempt at each call.
         self.timeout_s = timeout_s
+        self.members = members  # how many addresses `inner` has
 
     def call(self, call: Call) -> Any:
-        attempts = Attempts(call, self.timeout_s)
+        attempts = Attempts(call, self.timeout_s, self.members)
         if call.sink:
             return self._answers(attempts)
+        if trial := attempts.trial_call():
+            self.call(trial)
         try:
             return self.inner.call(attempts.next_call())  # Inside tenacity it would take 30 µs more.
         except RETRY_CANDIDATES as error:
@@ -38,7 +41,7 @@ class RetryingTransport:
                 answers = self.inner.call(attempts.next_call())
                 with closing(answers):
                     for answer in answers:
-                        attempts.has_answers = True
+                        attempts.note_answer()
                         yield answer
 
     def close(self) -> None:

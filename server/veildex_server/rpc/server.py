@@ -7,7 +7,7 @@ import grpc
 
 from veildex import limits, wire
 from veildex.errors import UnavailableError
-from veildex.remote import KEEPALIVE_MS
+from veildex.remote import FAILOVER_KEEPALIVE_MS
 from veildex_server.rpc.guard import Guard, Method
 from veildex_server.rpc.handlers import Handlers
 from veildex_server.rpc.policy import POLICIES
@@ -21,7 +21,7 @@ _OPTIONS = {
     "grpc.max_receive_message_length": limits.MESSAGE_BYTES_MAX,
     # A client may ping, with or without an open call, and we ping one that has been silent for a minute.
     "grpc.keepalive_permit_without_calls": 1,
-    "grpc.http2.min_ping_interval_without_data_ms": KEEPALIVE_MS // 2,
+    "grpc.http2.min_ping_interval_without_data_ms": FAILOVER_KEEPALIVE_MS // 2,
     "grpc.keepalive_time_ms": 60_000,
     "grpc.http2.max_pings_without_data": 0,
     # gRPC's own queue, in front of ours. What it refuses no metric sees, so it takes any burst of callers.

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 import veildex
+from veildex.remote import CANNOT_REACH
 from veildex_tools.cli.options import EXISTING_FILE, bundle
 
 Connect = Callable[..., veildex.Client]
@@ -60,7 +61,12 @@ def with_connect(command: Callable[..., None]) -> Callable[..., None]:
         envvar="VEILDEX_DATA",
         help="A data folder.",
     )
-    @click.option("--server", metavar="HOST:PORT", envvar="VEILDEX_SERVER", help="A server.")
+    @click.option(
+        "--server",
+        metavar="HOST:PORT",
+        envvar="VEILDEX_SERVER",
+        help="A server, or a cluster's members with commas between.",
+    )
     @click.option(
         "--token-file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Holds the token."
     )
@@ -81,7 +87,7 @@ def with_connect(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(connect, **options)
         except veildex.UnavailableError as error:
-            if not server or server not in str(error):
+            if not str(error).startswith(CANNOT_REACH):
                 raise
             advice = (
                 "If it is up, check that --tls-ca signed its certificate, and that this names the host"
