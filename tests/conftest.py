@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import veildex
+from cluster.members import Cluster, Etcd
 from support import Server, lfw_path
 
 # A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
@@ -32,6 +33,13 @@ def shared_server(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    with Etcd(folder / "etcd") as etcd, Cluster(folder, etcd, "abc") as cluster:
+        yield cluster
+
+
 @pytest.fixture
 def embedded_client(tmp_path):
     with veildex.open(tmp_path / "data") as client:
@@ -39,14 +47,23 @@ def embedded_client(tmp_path):
         assert client.check() == []
 
 
-@pytest.fixture
-def grpc_client(shared_server):
-    with shared_server.connect() as client:
+def _emptied_afterwards(server):
+    with server.connect() as client:
         yield client
         problems = client.check()
         for name in client.galleries():
             client.drop_gallery(name)
         assert problems == []
+
+
+@pytest.fixture
+def grpc_client(shared_server):
+    yield from _emptied_afterwards(shared_server)
+
+
+@pytest.fixture
+def follower_client(shared_cluster):
+    yield from _emptied_afterwards(shared_cluster.followers()[0])
 
 
 @pytest.fixture(params=["embedded", "grpc"])

@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 VEILDEX = [sys.executable, "-m", "veildex"]
 # For each program whose older releases lack what the tests use: how to ask its version, and the oldest.
 _OLDEST_VERSIONS = {
+    "etcd": ("--version", "3.4"),
     "helm": ("version", "3"),
     "node": ("--version", "20.11"),
     "openssl": ("version", "3"),
@@ -61,8 +62,11 @@ class Server:
     def __init__(self, data, *flags, env=None, command=VEILDEX):
         self.data, self.log = Path(data), Path(f"{data}.log")
         self._command, self._env = [*command, "serve", "--data", str(data), *flags], env
-        self.address = self.metrics_address = "127.0.0.1:0"
+        self.address, self.metrics_address = self.addresses()
         self.start()
+
+    def addresses(self):
+        return "127.0.0.1:0", "127.0.0.1:0"
 
     def start(self):
         """Start again on the same folder and ports."""
@@ -77,7 +81,8 @@ class Server:
         ready = re.fullmatch(r"ready on (\S+), metrics on (\S+)\n", self.process.stdout.readline())
         assert ready, self.log.read_text()
         self.address, self.metrics_address = ready.groups()
-        self.token = (self.data / "admin.token").read_text().strip()
+        if (self.data / "admin.token").exists():  # Of a cluster's members, only the founder has it.
+            self.token = (self.data / "admin.token").read_text().strip()
 
     def connect(self, **options):
         return veildex.connect(self.address, **{"token": self.token, **options})

@@ -46,7 +46,7 @@ _OPTIONS = {
     "grpc.http2.max_pings_without_data": 0,
 }
 # With another member to turn to, a silent one is soon given up. A busy one still answers pings.
-_FAILOVER_OPTIONS = {
+FAILOVER_OPTIONS = _OPTIONS | {
     "grpc.min_reconnect_backoff_ms": _FAILOVER_TIMEOUT_MS,
     "grpc.keepalive_time_ms": FAILOVER_KEEPALIVE_MS,
     "grpc.keepalive_timeout_ms": _FAILOVER_TIMEOUT_MS,
@@ -130,7 +130,7 @@ def is_loopback(address: str) -> bool:
         return host == "localhost"
 
 
-def _error_named_by_server(error: Any) -> type[errors.VeildexError] | None:
+def error_named_by_server(error: Any) -> type[errors.VeildexError] | None:
     trailers = dict(tuple(error.trailing_metadata() or ()))
     named = getattr(errors, trailers.get(wire.ERROR_KEY, ""), None)
     return named if isinstance(named, type) and issubclass(named, errors.VeildexError) else None
@@ -169,7 +169,7 @@ class _Member:
         method = wire.METHODS[name]
         shape = "_".join("stream" if streams else "unary" for streams in (sends_stream, gets_stream))
         return getattr(self.channel, shape)(
-            f"/{method.containing_service.full_name}/{method.name}",
+            wire.path(method),
             request_serializer=GetMessageClass(method.input_type).SerializeToString,
             response_deserializer=GetMessageClass(method.output_type).FromString,
             _registered_method=True,  # as in generated stubs
@@ -203,7 +203,7 @@ class _Remote:
         self._current = self._members[0]
 
     def _new_member(self, address: str, credentials: grpc.ChannelCredentials | None) -> _Member:
-        options = _OPTIONS | _FAILOVER_OPTIONS if len(self.addresses) > 1 else _OPTIONS
+        options = FAILOVER_OPTIONS if len(self.addresses) > 1 else _OPTIONS
         target = f"dns:///{address}"
         if credentials:
             return _Member(address, self._grpc.secure_channel(target, credentials, list(options.items())))
@@ -237,7 +237,7 @@ class _Remote:
         return failure
 
     def _our_error(self, member: _Member, error: Any) -> errors.VeildexError:
-        error_class = _error_named_by_server(error)
+        error_class = error_named_by_server(error)
         if error_class is None:
             return self._translated(member.address, error.code(), error.details())
         self._has_answered = True

@@ -196,3 +196,14 @@ class TokenInfo:
     galleries: list[str] | None  # None for all
     probes_per_s: int  # 0 for no limit
     created: str  # as in RFC 3339
+
+
+@dataclass(frozen=True)
+class Member:
+    """One server of a cluster."""
+
+    name: str
+    role: str  # "leader", "follower" or "away"
+    address: str  # if it is running
+    reason: str  # why it is away: "not running", "joining" or "catching up"
+    unerased_since: datetime | None  # if it has missed an erasure: when the oldest of that was deleted

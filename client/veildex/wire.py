@@ -2,19 +2,22 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import numpy as np
+from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
 from veildex import limits, results
 from veildex.errors import InvalidInputError, LimitError
 from veildex.templates import TemplateFormat, Templates
-from veildex.v1 import gallery_pb2, token_pb2, types_pb2
+from veildex.v1 import cluster_pb2, gallery_pb2, token_pb2, types_pb2
 
 SERVICES = (
     gallery_pb2.DESCRIPTOR.services_by_name["GalleryService"],
     token_pb2.DESCRIPTOR.services_by_name["TokenService"],
+    cluster_pb2.DESCRIPTOR.services_by_name["ClusterService"],
 )
 METHODS = {method.name: method for service in SERVICES for method in service.methods}
 ERROR_KEY = "veildex-error"
@@ -34,6 +37,10 @@ INFO_FIELDS = (
 )
 
 M = TypeVar("M", bound=Message)
+
+
+def path(method: MethodDescriptor) -> str:
+    return f"/{method.containing_service.full_name}/{method.name}"
 
 
 def build(kind: type[M], /, **values: Any) -> M:
@@ -286,3 +293,9 @@ def calibration_from(message: gallery_pb2.CalibrateResponse) -> results.Calibrat
             results.LookAlike(each.row, each.subject, each.distance) for each in message.look_alikes
         ],
     )
+
+
+def member_from(message: cluster_pb2.Member) -> results.Member:
+    since = optional(message, "unerased_since")
+    unerased_since = None if since is None else datetime.fromtimestamp(since, UTC)
+    return results.Member(message.name, message.role, message.address, message.reason, unerased_since)

@@ -26,7 +26,7 @@ from veildex_server.rpc.monitor import Monitor
 from veildex_server.rpc.policy import Queue
 from veildex_server.rpc.searches import SearchQueue
 from veildex_server.rpc.server import Server
-from veildex_server.rpc.service import Service
+from veildex_server.rpc.service import NoCluster, Service
 from veildex_server.rpc.tls import Certificate
 from veildex_server.rpc.tokens import Tokens
 from veildex_server.settings import Settings
@@ -69,14 +69,16 @@ def _repeat(chore: Callable[[], None], parts: ExitStack) -> None:
     parts.callback(stopping.set)
 
 
-class _Application:
+class Application:
     """A server's parts, put together. `parts` closes them."""
+
+    _engine_class = Engine
 
     def __init__(self, settings: Settings, certificate: Certificate | None, parts: ExitStack) -> None:
         self._settings, self._certificate = settings, certificate
         self._ticked_at: float | None = None  # while calls are being answered
         self._loop_cpu_s = 0.0
-        engine = Engine(
+        self._engine = engine = self._engine_class(
             settings.data,
             threads=settings.threads,
             erasure_deadline_s=settings.erasure_deadline_s,
@@ -89,23 +91,44 @@ class _Application:
         self._audit = parts.enter_context(closing(Audit(settings.audit_folder or settings.data)))
         self._audit.open()
         self._metrics = metrics = Metrics(engine)
-        service, tokens = Service(engine), Tokens(settings.data)
+        service, tokens = Service(engine), self._open_tokens()
         service.on_answers, service.on_decision = metrics.observe_answers, metrics.observe_decision
-        self._services = {"GalleryService": service, "TokenService": tokens}
+        self._services = {"GalleryService": service, "TokenService": tokens, "ClusterService": NoCluster()}
         self._guard = Guard(settings, engine, tokens, self._audit, metrics)
         # One thread more than the cores, so that a search's Python part overlaps the others' kernels.
         searches = SearchQueue(service.answer_probes, engine.search_threads + 1, settings.search_queue)
         self._searches = parts.enter_context(closing(searches))
-        lanes = {
+        self._lanes = {
             queue: parts.enter_context(closing(Lane(queue.name.lower(), threads)))
             for queue, threads in _LANE_THREADS.items()
         }
-        self._handlers = Handlers(settings, engine, self._guard, metrics, searches, lanes)
         self._watch()
         _repeat(self._do_chores, parts)
         for_metrics = None if is_loopback(settings.metrics_listen) else certificate
-        self._monitor = Monitor(settings.metrics_listen, for_metrics, metrics.registry, self._is_healthy)
+        checks = {"/healthz": self._is_healthy, "/readyz": lambda: self._is_healthy() and self._is_serving()}
+        self._monitor = Monitor(settings.metrics_listen, for_metrics, metrics.registry, checks)
         parts.callback(self._monitor.close)
+
+    def _open_tokens(self) -> Tokens:
+        return Tokens(self._settings.data)
+
+    def _make_server(self) -> Server:
+        settings, guard = self._settings, self._guard
+        handlers = Handlers(settings, self._engine, guard, self._metrics, self._searches, self._lanes)
+        return Server(settings.listen, self._certificate, self._services, guard, handlers)
+
+    def _is_serving(self) -> bool:
+        return True
+
+    def _has_started(self) -> bool:
+        """Asked at each tick. It raises if the server cannot go on."""
+        return True
+
+    async def _join(self, server: Server) -> None:
+        """What a cluster's member does once it listens."""
+
+    async def _retire(self) -> None:
+        """And what it does before it stops."""
 
     def _watch(self) -> None:
         watch, settings = self._metrics.watch, self._settings
@@ -138,27 +161,39 @@ class _Application:
         signalled = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-        server = Server(self._settings.listen, self._certificate, self._services, self._guard, self._handlers)
+        server = self._make_server()
         await server.start()
-        gc.freeze()  # Or each full collection would walk Numba's objects while every call waited.
-        self._ticked_at = time.monotonic()
-        where = {"listen": server.address, "metrics": self._monitor.address}
-        _log.info("ready", extra=where | {"tls": bool(self._certificate)})
-        print(f"ready on {server.address}, metrics on {self._monitor.address}", flush=True)
+        try:
+            await self._join(server)
+            gc.freeze()  # Or each full collection would walk Numba's objects while every call waited.
+            await self._tick_until(signalled, server)
+            _log.info("stopping")
+        finally:
+            self._ticked_at = None
+            await server.report(False)
+            await self._retire()
+            await server.stop(_GRACE_S)
+
+    async def _tick_until(self, signalled: asyncio.Event, server: Server) -> None:
         ended = asyncio.ensure_future(server.wait_for_termination())
-        while not signalled.is_set() and not ended.done():
+        was_serving = is_announced = False
+        while not signalled.is_set():
+            if ended.done():
+                raise UnavailableError("gRPC stopped taking calls; the log has more")
             self._ticked_at, self._loop_cpu_s = time.monotonic(), time.thread_time()
             self._guard.end_stalled()
+            has_started = self._has_started()
+            if self._is_serving() != was_serving:
+                await server.report(was_serving := not was_serving)
+            if has_started and not is_announced:
+                is_announced, where = True, {"listen": server.address, "metrics": self._monitor.address}
+                _log.info("ready", extra=where | {"tls": bool(self._certificate)})
+                print(f"ready on {server.address}, metrics on {self._monitor.address}", flush=True)
             with suppress(TimeoutError):
                 await asyncio.wait_for(signalled.wait(), _TICK_S)
-        self._ticked_at = None
-        _log.info("stopping")
-        await server.stop(_GRACE_S)
-        if not signalled.is_set():
-            raise UnavailableError("gRPC stopped taking calls; the log has more")
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: Settings, kind: type[Application] = Application) -> None:
     """Prints `ready on HOST:PORT, metrics on HOST:PORT` once calls are answered."""
     _prepare_process(settings.log_level)
     certificate = None
@@ -166,7 +201,7 @@ def serve(settings: Settings) -> None:
         certificate = Certificate(settings.tls_certificate, settings.tls_key, settings.tls_client_ca)
     with ExitStack() as parts:
         try:
-            application = _Application(settings, certificate, parts)
+            application = kind(settings, certificate, parts)
         except RuntimeError as error:  # as when a thread cannot be started
             raise UnavailableError(
                 f"cannot start: {error}; allow the server 100 threads and two a core"

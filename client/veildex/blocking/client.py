@@ -1,5 +1,5 @@
 # Generated from veildex/aio/client.py by `make blocking`. Edit that file, not this one.
-"""The calls on a whole data folder: its galleries, its upkeep and its tokens."""
+"""The calls on a whole data folder: its galleries, its upkeep, its tokens and its cluster."""
 
 from __future__ import annotations  # So that `help` shows types by their short names.
 
@@ -12,10 +12,10 @@ from veildex.blocking.draining import drain
 from veildex.blocking.gallery import Gallery
 from veildex.calls import Call, Transport, new_request_id
 from veildex.output import private_file
-from veildex.results import TokenInfo
+from veildex.results import Member, TokenInfo
 from veildex.templates import TemplateFormat
+from veildex.v1 import cluster_pb2, token_pb2
 from veildex.v1 import gallery_pb2 as pb
-from veildex.v1 import token_pb2
 
 
 class Client:
@@ -152,3 +152,18 @@ class Client:
     def revoke_token(self, name: str) -> None:
         """Delete a token, and end its open streams."""
         self._transport.call(Call("RevokeToken", wire.build(token_pb2.RevokeTokenRequest, name=name)))
+
+    # The cluster
+
+    def members(self) -> list[Member]:
+        """The cluster's members, by name."""
+        response = self._transport.call(Call("GetCluster", cluster_pb2.GetClusterRequest()))
+        return [wire.member_from(member) for member in response.members]
+
+    def remove_member(self, name: str) -> None:
+        """Take a member out of the cluster for good. It stops, and its folder is left for you to destroy."""
+        self._transport.call(Call("RemoveMember", wire.build(cluster_pb2.RemoveMemberRequest, name=name)))
+
+    def step_down(self) -> None:
+        """Have the leader hand over to another member."""
+        self._transport.call(Call("StepDown", cluster_pb2.StepDownRequest()))

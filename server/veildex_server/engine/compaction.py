@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from veildex.errors import DamageError
+from veildex.errors import DamageError, UnavailableError
 from veildex_server.engine.writer import Writer
 from veildex_server.storage import blocks, details, disk, tails
 from veildex_server.storage.draft import Draft
@@ -144,4 +144,10 @@ def rewrite(
     except DamageError as error:
         writer.between_commits(partial(store.mark_damaged, gallery, str(error)))
         raise DamageError(f"gallery {gallery.name!r} is damaged: {error}") from None
-    writer.write(partial(_swap, store=store, name=gallery.name, old=old, new=new))
+    try:
+        for copy in new:
+            store.share(copy)
+        writer.write(partial(_swap, store=store, name=gallery.name, old=old, new=new))
+    except UnavailableError:  # This member has ceased to lead.
+        writer.between_commits(partial(store.discard_files, {copy.file_name: copy.mapping for copy in new}))
+        raise

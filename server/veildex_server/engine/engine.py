@@ -58,6 +58,8 @@ _EXPORT_ROWS = 1 << 14
 
 
 class Engine:
+    _store_class = Store
+
     def __init__(
         self,
         folder: Path,
@@ -68,7 +70,7 @@ class Engine:
     ) -> None:
         self.folder = folder
         with ExitStack() as parts:
-            self._store = parts.enter_context(closing(Store(folder)))
+            self._store = parts.enter_context(closing(self._store_class(folder)))
             self._searcher = parts.enter_context(closing(Searcher(threads)))
             self._writer = parts.enter_context(closing(Writer(self._store)))
             maintenance = Maintenance(self._store, self._writer, erasure_deadline_s, scrub_interval_s)
@@ -322,9 +324,12 @@ class Engine:
                 for rows in segment.live_pieces(_EXPORT_ROWS):
                     yield rows.unpacked(collection.format)
 
+    def _settled_until(self) -> float:
+        return self._writer.settled_until
+
     def backup(self, *, skip_damaged: bool) -> Generator[list[str] | bytes]:
         """The names of the galleries that are left out, and then the bytes of the file."""
-        made_at = self._writer.settled_until  # before the snapshot, or a later write could pass for earlier
+        made_at = self._settled_until()  # before the snapshot, or a later write could pass for earlier
         with self._store.snapshot() as state:
             missing = backup.damaged_galleries(state) if skip_damaged else []
             yield missing

@@ -6,13 +6,14 @@ They take turns under one lock, so that no block is in the making while the fold
 """
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from veildex.errors import DamageError, DeadlineError, StorageError
+from veildex.errors import DamageError, StorageError, UnavailableError
 from veildex_server.engine import compaction
 from veildex_server.engine.values import CallerCheck
 from veildex_server.engine.writer import Writer
@@ -28,6 +29,7 @@ _RETRY_S = 10.0
 _IDLE_TAIL_S = 30.0
 _IDLE_TAIL_BYTES_MIN = 1 << 15
 _READERS_WAIT_S = 60.0
+_SUSPICION_S = 60.0
 
 
 class Maintenance:
@@ -41,6 +43,7 @@ class Maintenance:
         self._turn = threading.RLock()
         self._stopping = threading.Event()
         self._scrubbed = self._sampled = time.monotonic()
+        self._suspects_damage, self._suspected = False, -math.inf
         self._sampled_sizes: dict[int, int] = {}
         self._thread = threading.Thread(target=self._run, name="maintenance", daemon=True)
         self._thread.start()
@@ -51,7 +54,7 @@ class Maintenance:
         self._wake.set()
         self._thread.join()
         try:
-            if self._store.state.unerased_since is not None:
+            if self._store.state.unerased_since is not None and not self._store.is_following:
                 self.erase()
         except StorageError as error:
             raise type(error)(
@@ -65,9 +68,11 @@ class Maintenance:
         while not self._stopping.is_set():
             self._wake.clear()
             busy = False
-            for job in not_before:
+            for job in [self._scrub_if_due] if self._store.is_following else not_before:
                 try:
                     busy |= bool(time.monotonic() >= not_before[job] and job())
+                except UnavailableError:  # The next leader takes it up.
+                    continue
                 except Exception as error:
                     not_before[job] = time.monotonic() + _RETRY_S
                     # Only our own storage errors are known to name no subject.
@@ -83,10 +88,17 @@ class Maintenance:
             self.erase()
 
     def _scrub_if_due(self) -> None:
-        if time.monotonic() - self._scrubbed > self._scrub_interval_s:
-            self._scrubbed = time.monotonic()
+        if self._suspects_damage or time.monotonic() - self._scrubbed > self._scrub_interval_s:
+            self._suspects_damage, self._scrubbed = False, time.monotonic()
             self.check(invariants=False)
-            self.erase()  # which also drops the catalog's expired receipts
+            if not self._store.is_following:
+                self.erase()  # which also drops the catalog's expired receipts
+
+    def suspect_damage(self) -> None:
+        """Scrub ahead of time, though not again and again."""
+        if time.monotonic() - self._suspected > _SUSPICION_S:
+            self._suspects_damage, self._suspected = True, time.monotonic()
+            self._wake.set()
 
     def _timed(self, job: str, action: Callable[[], None]) -> None:
         began, succeeded = time.monotonic(), False
@@ -119,7 +131,7 @@ class Maintenance:
         if not self._store.receipts.archiving_is_due:
             return False
         with disk.clear_errors(self._store.folder):
-            archived = self._store.receipts.archive()
+            archived = self._store.receipts.archive_oldest()
         self._writer.write(forget)
         return True
 
@@ -183,10 +195,7 @@ class Maintenance:
     def purge(self) -> None:
         """Erase now, and wait until no search or backup still reads an erased file."""
         self.erase()
-        if not self._store.leases.wait_for_readers(_READERS_WAIT_S):
-            raise DeadlineError(
-                "the files are removed, but a backup or export still reads them; purge again later"
-            )
+        self._store.confirm_erasure(_READERS_WAIT_S)
 
     def _check_gallery(self, gallery: Gallery, records: manifest.Stored, invariants: bool) -> list[str]:
         store = self._store

@@ -5,6 +5,7 @@ It has a thread of its own, since a long measurement must not make an erasure la
 
 import logging
 import threading
+from contextlib import suppress
 from dataclasses import replace
 
 from veildex.errors import UnavailableError, VeildexError
@@ -40,7 +41,9 @@ class Recalibration:
 
     def _run(self) -> None:
         while not self._stopping.wait(_TICK_S):
-            self.catch_up(self._require_running)
+            if not self._store.is_following:
+                with suppress(UnavailableError):  # The next leader, or the next start, takes it up.
+                    self.catch_up(self._require_running)
 
     def catch_up(self, check_caller: CallerCheck) -> None:
         """Measure every gallery that is due."""
@@ -69,14 +72,13 @@ class Recalibration:
         try:
             evidence, _ = calibrator.measure(kept.words, None, CalibrationOptions(calibration.fpir))
             self._writer.write(apply)
+        except UnavailableError:
+            raise
         except VeildexError as error:
-            if not self._stopping.is_set():
-                check_caller()
-                self._failed_at[kept.number] = gallery.templates
-                # The error's own text may name a subject.
-                _log.warning(
-                    "gallery %r could not be calibrated again: %s", gallery.name, type(error).__name__
-                )
+            check_caller()
+            self._failed_at[kept.number] = gallery.templates
+            # The error's own text may name a subject.
+            _log.warning("gallery %r could not be calibrated again: %s", gallery.name, type(error).__name__)
         else:
             _log.info(
                 "gallery %r was calibrated again, to the threshold %d", gallery.name, evidence.threshold

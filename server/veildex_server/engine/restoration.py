@@ -101,7 +101,7 @@ class Restore:
         by_clock = int((time.time() - _IDS_EPOCH) * _IDS_A_SECOND)
         state = replace(state, next_enrolment=max(state.next_enrolment + _IDS_SKIPPED_MIN, by_clock))
         with closing(Store(folder)) as store, disk.clear_errors(folder):
-            if store.state.galleries or store.state.next_enrolment > 1:
+            if store.state.galleries or store.state.next_enrolment > 1 or store.stamp:
                 raise FolderError(f"{folder} has been used as a data folder; restore into a new one")
             draft = store.draft(state)
             try:

@@ -98,9 +98,21 @@ class Writer:
 
     def between_commits(self, action: Callable[[], T]) -> T:
         """Run something that needs the store to itself."""
+        return self.begin_between_commits(action).result()
+
+    def begin_between_commits(self, action: Callable[[], T]) -> Future[T]:
         outcome: Future[T] = Future()
         self._enqueue(_Exclusive(action, outcome))
-        return outcome.result()
+        return outcome
+
+    @property
+    def latest_time(self) -> float:
+        """Later than every write so far."""
+        return max(time.time(), self._last_made_at + _TICK_S)
+
+    def keep_times_after(self, moment: float) -> None:
+        """An earlier leader's clock may have been ahead of ours, and a restore sorts writes by time."""
+        self._last_made_at = max(self._last_made_at, moment)
 
     def close(self) -> None:
         """Finish the writes that are waiting."""
@@ -211,7 +223,7 @@ class Writer:
         concerned = gallery or before.galleries.get(name)
         for job, effect in zip(new, effects, strict=True):
             effect.gallery_id = concerned.id if concerned else ""
-            effect.made_at = self._last_made_at = max(time.time(), self._last_made_at + _TICK_S)
+            effect.made_at = self._last_made_at = self.latest_time
             if job.request:
                 requests.file_receipt(draft, gallery, name, job.request, effect)
         repeated = [(job, repeats[job.request]) for job in jobs if job.request and job.request in repeats]

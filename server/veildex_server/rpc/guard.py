@@ -10,7 +10,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
-from veildex import limits, names
+from veildex import limits, names, wire
 from veildex.errors import DeadlineError, InvalidInputError, PermissionDeniedError, VeildexError
 from veildex_server.engine.engine import Engine
 from veildex_server.engine.values import Packed
@@ -33,6 +33,7 @@ class Method:
 
     def __init__(self, descriptor: MethodDescriptor) -> None:
         self.name: str = descriptor.name
+        self.path = wire.path(descriptor)
         self.policy = policy.POLICIES.get(self.name, policy.CLOSED)
         self.request_class: Any = GetMessageClass(descriptor.input_type)
         self.response_class: Any = GetMessageClass(descriptor.output_type)

@@ -34,6 +34,7 @@ from veildex_server.settings import Settings
 
 T = TypeVar("T")
 Serve = Callable[..., Any]  # a method of the service
+Shape = Callable[[ServerCall, Serve], Awaitable[bytes | None]]  # runs a call, and returns its last response
 
 _log = logging.getLogger(__name__)
 _NO_RETRY = ("grpc-retry-pushback-ms", "-1")
@@ -58,7 +59,7 @@ class Handlers:
 
     def handler(self, method: Method, serve: Serve) -> Any:
         """Where we can, the last response is returned, so that it and the status are sent in one step."""
-        shape: Callable[[ServerCall, Serve], Awaitable[bytes | None]]
+        shape: Shape
         if method.is_upload:
             shape = self._upload
         elif method.is_search:
@@ -69,8 +70,7 @@ class Handlers:
         async def handle(_: Any, context: Any) -> bytes | None:
             call = ServerCall(method, context, self._settings)
             try:
-                self._guard.admit(call)
-                last_response = await shape(call, serve)
+                last_response = await self._run(call, shape, serve)
                 self._guard.account(call, "OK")
                 return last_response
             except asyncio.CancelledError:
@@ -83,6 +83,10 @@ class Handlers:
         if method.gives_stream and not method.is_upload:
             return grpc.stream_stream_rpc_method_handler(handle)
         return grpc.stream_unary_rpc_method_handler(handle)
+
+    def _run(self, call: ServerCall, shape: Shape, serve: Serve) -> Awaitable[bytes | None]:
+        self._guard.admit(call)
+        return shape(call, serve)
 
     # The shapes of a call
 
@@ -152,9 +156,12 @@ class Handlers:
 
     # Their steps
 
+    def _read(self, call: ServerCall) -> Awaitable[bytes | None]:
+        return call.connection.read(paced=call.method.is_upload)
+
     async def _next_request(self, call: ServerCall) -> Any:
         """Once it is known to be allowed; None at the end."""
-        data = await call.connection.read(paced=call.method.is_upload)
+        data = await self._read(call)
         if data is None:
             return None
         request = self._guard.vet(call, data)

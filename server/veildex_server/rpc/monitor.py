@@ -1,9 +1,9 @@
-"""The HTTP port for those who watch the server: /metrics, and /healthz for probes that speak no gRPC."""
+"""The HTTP port for those who watch the server: /metrics, and checks for probes that speak no gRPC."""
 
 import socket
 import ssl
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from socketserver import TCPServer
 from typing import Any
@@ -34,7 +34,7 @@ class Monitor(ThreadingWSGIServer):
         address: str,
         certificate: Certificate | None,
         registry: CollectorRegistry,
-        is_serving: Callable[[], bool],
+        checks: Mapping[str, Callable[[], bool]],  # by path
     ) -> None:
         host, port = split_address(address)
         if host == _BOTH_FAMILIES and not socket.has_dualstack_ipv6():
@@ -45,7 +45,7 @@ class Monitor(ThreadingWSGIServer):
         except OSError as error:
             raise UnavailableError(f"cannot serve metrics on {address}: {error.strerror}") from None
         self.address = f"{address.rpartition(':')[0]}:{self.server_port}"
-        self._certificate, self._is_serving = certificate, is_serving
+        self._certificate, self._checks = certificate, checks
         self._clients = threading.Semaphore(_CLIENTS_MAX)
         self._metrics = make_wsgi_app(registry)
         self.set_app(self._answer)
@@ -59,9 +59,10 @@ class Monitor(ThreadingWSGIServer):
         self.setup_environ()
 
     def _answer(self, request: dict[str, Any], respond: Any) -> Iterable[bytes]:
-        if request["PATH_INFO"] != "/healthz":
+        check = self._checks.get(request["PATH_INFO"])
+        if not check:
             return self._metrics(request, respond)  # type: ignore[no-any-return]
-        status = "200 OK" if self._is_serving() else "503 Service Unavailable"
+        status = "200 OK" if check() else "503 Service Unavailable"
         respond(status, [("Content-Type", "text/plain")])
         return [status.encode()]
 

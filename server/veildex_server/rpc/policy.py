@@ -27,7 +27,8 @@ class Queue(Enum):
 class Policy(NamedTuple):
     views: Mapping[str, View]  # by role
     queue: Queue
-    writes: bool = False
+    writes: bool = False  # In a cluster it then goes to the leader.
+    needs_majority: bool = True  # of a cluster's members, if it writes
     whole_folder: bool = False  # It needs a token for all galleries.
     scopes_itself: bool = False  # It names no gallery, and the service applies `Caller.galleries`.
     decides: bool | None = None  # Of a search: whether it finds only subjects within the threshold.
@@ -58,6 +59,7 @@ _ADMIN = _roles()
 _SUBJECT_WRITE = Policy(_roles(ENROL), Queue.WRITE, writes=True)
 _GALLERY_WRITE = Policy(_ADMIN, Queue.WRITE, writes=True)
 _LONG_GALLERY_WRITE = Policy(_ADMIN, Queue.UPKEEP, writes=True)
+_FOLDER_WRITE = Policy(_ADMIN, Queue.UPKEEP, writes=True, whole_folder=True)
 _TOKEN_WRITE = Policy(_ADMIN, Queue.TOKENS, writes=True, whole_folder=True)
 
 POLICIES = {
@@ -99,11 +101,14 @@ POLICIES = {
     "Export": Policy(_ADMIN, Queue.READ),
     "Backup": Policy(_ADMIN, Queue.READ, whole_folder=True),
     "Check": Policy(_ADMIN, Queue.UPKEEP, whole_folder=True),
-    "Purge": Policy(_ADMIN, Queue.UPKEEP, writes=True, whole_folder=True),
-    "Compact": Policy(_ADMIN, Queue.UPKEEP, writes=True, whole_folder=True),
+    "Purge": _FOLDER_WRITE,
+    "Compact": _FOLDER_WRITE,
     "ListTokens": Policy(_ADMIN, Queue.TOKENS, whole_folder=True),
     "CreateToken": _TOKEN_WRITE,
     "RotateToken": _TOKEN_WRITE,
     "RevokeToken": _TOKEN_WRITE,
+    "GetCluster": Policy(_ADMIN, Queue.READ, whole_folder=True),
+    "RemoveMember": _FOLDER_WRITE._replace(needs_majority=False),
+    "StepDown": _FOLDER_WRITE,
 }
 CLOSED = Policy({}, Queue.NONE)

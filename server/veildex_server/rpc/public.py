@@ -24,9 +24,10 @@ class Public:
         described = [*self._service_names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         self._reflection = reflection.aio.ReflectionServicer(described)
 
-    async def report_serving(self) -> None:
-        for name in self._service_names:
-            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+    async def report(self, is_serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name in (health.OVERALL_HEALTH, *self._service_names):
+            await self._health.set(name, statuses.SERVING if is_serving else statuses.NOT_SERVING)
 
     async def report_stopping(self) -> None:
         await self._health.enter_graceful_shutdown()

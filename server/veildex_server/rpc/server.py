@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from typing import Any
 
 import grpc
 
@@ -53,9 +54,8 @@ class Server:
                 method.name: handlers.handler(Method(method), getattr(services[service.name], method.name))
                 for method in service.methods
             }
-        self._grpc.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(name, by_method) for name, by_method in by_service.items()]
-        )
+        for name, by_method in by_service.items():
+            self.add_service(name, by_method)
         # A registered method has its own queue in gRPC, so nothing else waits behind a flood of searches.
         # No others are registered, since grpc.aio goes through all of them for each call that it accepts.
         for name, by_method in by_service.items():
@@ -71,8 +71,16 @@ class Server:
         self.address = f"{address.rpartition(':')[0]}:{port}"
 
     async def start(self) -> None:
-        await self._public.report_serving()
+        await self.report(False)
         await self._grpc.start()
+
+    async def report(self, is_serving: bool) -> None:
+        """For gRPC's health checks."""
+        await self._public.report(is_serving)
+
+    def add_service(self, name: str, by_method: dict[str, Any]) -> None:
+        """Before starting."""
+        self._grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, by_method)])
 
     async def wait_for_termination(self) -> None:
         await self._grpc.wait_for_termination()

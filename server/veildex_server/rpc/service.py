@@ -7,10 +7,10 @@ a search stream's method is called for each message.
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NoReturn
 
 from veildex import limits, names, results, wire
-from veildex.errors import InvalidInputError
+from veildex.errors import InvalidInputError, StateError
 from veildex.v1 import gallery_pb2 as pb
 from veildex.v1 import types_pb2
 from veildex_server.engine.engine import Engine
@@ -260,3 +260,12 @@ class Service:
 
     def Check(self, request: pb.CheckRequest, caller: Caller) -> pb.CheckResponse:
         return pb.CheckResponse(problems=self._engine.check())
+
+
+class NoCluster:
+    """ClusterService, where there is none. A member has `membership.ClusterService`."""
+
+    def GetCluster(self, request: Any, caller: Caller) -> NoReturn:
+        raise StateError("this is not a cluster's member; call a server that was started with --etcd")
+
+    RemoveMember = StepDown = GetCluster

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import logging
 import secrets
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -19,13 +21,16 @@ from veildex.errors import (
     InvalidInputError,
     NotFoundError,
     StateError,
+    VeildexError,
 )
 from veildex.output import private_file
 from veildex.v1 import token_pb2 as pb
+from veildex_server.engine.replica import ReplicaEngine
 from veildex_server.rpc.access import ADMIN, ROLES
 from veildex_server.rpc.caller import Caller
 from veildex_server.rpc.capacity import Rate
 
+_log = logging.getLogger(__name__)
 FILE_NAME = "tokens.json"
 ADMIN_FILE_NAME = "admin.token"
 REVOKED_FILE_NAME = "revoked-tokens.txt"
@@ -79,17 +84,29 @@ def _manages_tokens(tokens: Iterable[Token]) -> bool:
     return any(token.role == ADMIN and token.galleries is None for token in tokens)
 
 
+def _parsed(stored: bytes) -> dict[str, Token]:
+    return {
+        key: Token(json_format.ParseDict(values, pb.Token())) for key, values in json.loads(stored).items()
+    }
+
+
+def _serialised(by_hash: dict[str, Token]) -> bytes:
+    values = {key: json_format.MessageToDict(token.message) for key, token in by_hash.items()}
+    return json.dumps(values, indent=1).encode()
+
+
+def write_file(folder: Path, stored: bytes) -> None:
+    with private_file(folder / FILE_NAME, overwrite=True) as file:
+        file.write(stored)
+
+
 def _read(folder: Path) -> dict[str, Token]:
     """Without those that a restore has found to be revoked since the file was written."""
     path, revoked_path = folder / FILE_NAME, folder / REVOKED_FILE_NAME
     try:
-        stored = json.loads(path.read_bytes()).items() if path.exists() else ()
+        by_hash = _parsed(path.read_bytes()) if path.exists() else {}
         revoked = set(revoked_path.read_text().split()) if revoked_path.exists() else set()
-        return {
-            key: Token(json_format.ParseDict(values, pb.Token()))
-            for key, values in stored
-            if key[:_FINGERPRINT_DIGITS] not in revoked
-        }
+        return {key: token for key, token in by_hash.items() if key[:_FINGERPRINT_DIGITS] not in revoked}
     except OSError as error:
         raise FolderError(f"cannot read the tokens in {folder}: {error.strerror}") from None
     except (ValueError, AttributeError, TypeError, json_format.Error):
@@ -108,9 +125,13 @@ class Tokens:
     """Of a data folder whose lock is held. The first use of a folder makes the token `admin`."""
 
     def __init__(self, folder: Path) -> None:
-        self._path, self._admin_path = folder / FILE_NAME, folder / ADMIN_FILE_NAME
-        self._by_hash = _read(folder)  # replaced whole, so that calls read it with no lock
+        self._folder, self._admin_path = folder, folder / ADMIN_FILE_NAME
+        self._by_hash: dict[str, Token] = {}  # replaced whole, so that calls read it with no lock
         self._changing = threading.Lock()
+        self._load()
+
+    def _load(self) -> None:
+        self._by_hash = _read(self._folder)
         tokens = self._by_hash.values()
         if not _manages_tokens(tokens) and all(token.name != _FIRST_NAME for token in tokens):
             secret, first = _minted(pb.Token(name=_FIRST_NAME, role=ADMIN, all_galleries=True))
@@ -131,14 +152,18 @@ class Tokens:
 
     def _commit(self, by_hash: dict[str, Token]) -> list[str]:
         """Returns the fingerprints of the secrets that it revokes."""
-        stored = {key: json_format.MessageToDict(token.message) for key, token in by_hash.items()}
-        with private_file(self._path, text=True, overwrite=True) as file:
-            json.dump(stored, file, indent=1)
-        before, self._by_hash = self._by_hash, by_hash
-        revoked = before.keys() - by_hash.keys()
-        for key in revoked:
-            before[key].revoked = True
+        revoked = self._by_hash.keys() - by_hash.keys()
+        self._store(by_hash)
         return [key[:_FINGERPRINT_DIGITS] for key in revoked]
+
+    def _store(self, by_hash: dict[str, Token]) -> None:
+        write_file(self._folder, _serialised(by_hash))
+        self._use(by_hash)
+
+    def _use(self, by_hash: dict[str, Token]) -> None:
+        before, self._by_hash = self._by_hash, by_hash
+        for key in before.keys() - by_hash.keys():
+            before[key].revoked = True
 
     def _split(self, name: str) -> tuple[Token, dict[str, Token]]:
         """The named token, and all the others."""
@@ -173,9 +198,10 @@ class Tokens:
         with self._changing:
             old, others = self._split(request.name)
             secret, new = _minted(old.message)
+            has_file = old.name == _FIRST_NAME and self._admin_path.exists()
             caller.check()
             caller.did(target=old.name, revoked=self._commit(others | new)[0])
-            if old.name == _FIRST_NAME and self._admin_path.exists():
+            if has_file:
                 self._write_admin(secret)
         return pb.RotateTokenResponse(secret=secret)
 
@@ -191,3 +217,33 @@ class Tokens:
             if old.name == _FIRST_NAME:
                 self._admin_path.unlink(missing_ok=True)
         return pb.RevokeTokenResponse()
+
+
+class ReplicatedTokens(Tokens):
+    """A cluster commits them like any write. The file is only a copy, for when the folder is alone again."""
+
+    def __init__(self, engine: ReplicaEngine) -> None:
+        self._engine, self._committed = engine, b""
+        super().__init__(engine.folder)
+
+    def _load(self) -> None:
+        self._engine.watch_tokens(self._adopt)
+
+    def of_founder(self) -> bytes:
+        """Those that a single server would have on this folder."""
+        return _serialised(Tokens(self._folder)._by_hash)
+
+    def _store(self, by_hash: dict[str, Token]) -> None:
+        self._engine.replace_tokens(self._committed, _serialised(by_hash))
+
+    def _adopt(self, committed: bytes) -> None:
+        # A token that stays is the same object, since open calls and its rate go by that.
+        self._use({key: self._by_hash.get(key, token) for key, token in _parsed(committed).items()})
+        self._committed = committed
+        try:
+            write_file(self._folder, committed)
+        except (OSError, VeildexError) as error:  # A revocation must work on a full disk.
+            _log.error("%s is out of date: %s", FILE_NAME, error)
+        with suppress(OSError, ValueError):
+            if _hash(self._admin_path.read_text().strip()) not in self._by_hash:
+                self._admin_path.unlink()

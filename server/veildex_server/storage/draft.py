@@ -23,6 +23,14 @@ class Append(NamedTuple):
     data: bytes
 
 
+def merged(appends: Iterable[Append]) -> list[Append]:
+    """One for each file."""
+    by_file: dict[str, list[Append]] = {}
+    for append in appends:
+        by_file.setdefault(append.file_name, []).append(append)
+    return [run[0]._replace(data=b"".join(each.data for each in run)) for run in by_file.values()]
+
+
 class Draft:
     def __init__(self, state: State, folder: Path, next_number: Callable[[], int]) -> None:
         self.state = state
@@ -31,6 +39,7 @@ class Draft:
         self.receipts: dict[bytes, bytes] = {}  # the answers to requests, by their keys
         self.archived_receipts: list[bytes] = []  # keys that the catalog no longer needs
         self.adds_rows = False
+        self.ends_erasure = False  # A cluster's members must each clean their folder before they hold it.
         self._folder, self._next_number = folder, next_number
 
     def put(self, gallery: Gallery) -> None:
@@ -41,6 +50,9 @@ class Draft:
         del others[name]
         self.state = replace(self.state, galleries=others)
         self.owe_erasure()
+
+    def set_tokens(self, tokens: bytes) -> None:
+        self.state = replace(self.state, tokens=tokens)
 
     def owe_erasure(self) -> None:
         if self.state.unerased_since is None:

@@ -11,6 +11,12 @@ key and the rest of the value. Nothing personal belongs here: LMDB cannot erase.
     "s" number u64, "t", tree u32    the nodes of one of a block's trees (u32)
     "q" commit u64                   the receipts of that commit's requests, until they are archived
     "r" hash of a request id         one receipt, as format 1 kept them
+
+A cluster's member has three more. Only the first is the same on every member.
+
+    "t"                              the tokens' hashes, as in tokens.json
+    "n"                              JSON: the member's name, and the folder's random id
+    "p"                              the changes of a commit that is prepared, and may not be decided yet
 """
 
 import struct
@@ -20,6 +26,9 @@ GALLERIES = b"g"
 SEGMENTS = b"s"
 RECEIPTS = b"q"
 FORMAT_1_RECEIPT = b"r"
+TOKENS = b"t"
+MEMBER = b"n"
+PREPARED = b"p"
 
 
 def gallery(name: str) -> bytes:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,22 +15,39 @@ from veildex_server.storage import blocks, keys, strangers, tails
 from veildex_server.storage.catalog import verified
 from veildex_server.storage.damage import naming, require
 from veildex_server.storage.segment import Segment, bitmap, file_name
-from veildex_server.storage.state import Calibration, Collection, Gallery, State
+from veildex_server.storage.state import Calibration, Collection, Gallery, Stamp, State
 
 FORMAT_VERSION = 2
 _DEAD_PAGE_BYTES = 4096
 
-Stored = Mapping[bytes, bytes]  # the catalog's values, not yet verified
+Changes = dict[bytes, bytes | None]  # values to put in the catalog, and None for each key to delete
+File = Segment | strangers.Strangers
 
 
-def meta(state: State, commit: int) -> bytes:
-    values = {
+class Stored(Protocol):
+    """The catalog's values, not yet verified."""
+
+    def get(self, key: bytes, /) -> bytes | None: ...
+
+
+class NamedFile(NamedTuple):
+    """What a gallery's record says of a file."""
+
+    name: str
+    size_bytes: int
+    checksum: int | None  # None for a tail, which may grow
+
+
+def meta(state: State, commit: int, stamp: Stamp | None = None) -> bytes:
+    values: dict[str, Any] = {
         "version": FORMAT_VERSION,
         "commit": commit,
         "galleries": len(state.galleries),
         "next_enrolment": state.next_enrolment,
         "unerased_since": state.unerased_since,
     }
+    if stamp:
+        values["stamp"] = stamp._asdict()
     return json.dumps(values).encode()
 
 
@@ -41,6 +58,7 @@ def read_meta(stored: bytes | None) -> Any:
         for name in ("commit", "galleries", "next_enrolment"):
             whole(values[name])
         require(isinstance(values["unerased_since"], float | None))
+        values["stamp"] = Stamp(**values["stamp"]) if "stamp" in values else None
     return values
 
 
@@ -116,65 +134,104 @@ def _segments(gallery: Gallery | None) -> dict[int, Segment]:
 def _record(gallery: Gallery) -> bytes:
     values = describe(gallery) | {"segments": [_entry(*each) for each in gallery.segments()]}
     if kept := gallery.collections[0].strangers:  # The new format of a renewal cannot be calibrated.
-        values["strangers"] = {"number": kept.number, "checksum": kept.checksum}
+        values["strangers"] = {"number": kept.number, "bytes": kept.size_bytes, "checksum": kept.checksum}
     return json.dumps(values).encode()
 
 
-def changes(old: State, new: State) -> tuple[dict[bytes, bytes | None], list[Segment | strangers.Strangers]]:
-    """The values that turn one state into the next, and the files that it no longer has."""
-    values: dict[bytes, bytes | None] = {}
-    retired: list[Segment | strangers.Strangers] = []
+def _changed_galleries(old: State, new: State) -> Iterator[tuple[str, Gallery | None, Gallery | None]]:
     for name in old.galleries.keys() | new.galleries.keys():
         before, after = old.galleries.get(name), new.galleries.get(name)
-        if after is before or (after and after.damage):  # Damage is found again at each start, or mended.
-            continue
+        if after is not before and not (after and after.damage):  # Damage is found again at each start.
+            yield name, before, after
+
+
+def changes(old: State, new: State) -> Changes:
+    """The values that turn one state into the next."""
+    values: Changes = {} if new.tokens == old.tokens else {keys.TOKENS: new.tokens}
+    for name, before, after in _changed_galleries(old, new):
         values[keys.gallery(name)] = _record(after) if after else None
         earlier = _segments(before)
         for number, segment in _segments(after).items():
             values.update(_values(segment, earlier.get(number)))
+    return values
+
+
+def retired(old: State, new: State) -> list[File]:
+    """The files that one state has, and the next has not."""
+    files: list[File] = []
+    for _, before, after in _changed_galleries(old, new):
         kept = {file.number for file in after.files()} if after else set()
-        retired += [file for file in before.files() if file.number not in kept] if before else []
-    return values, retired
+        files += [file for file in before.files() if file.number not in kept] if before else []
+    return files
+
+
+def named_files(values: Changes) -> Iterator[NamedFile]:
+    """Those of every gallery that has its record among the values."""
+    for key, value in values.items():
+        if key.startswith(keys.GALLERIES) and value:
+            record = json.loads(value)
+            for entry in record["segments"]:
+                name = file_name(entry["number"], is_block="checksum" in entry)
+                yield NamedFile(name, entry["bytes"], entry.get("checksum"))
+            if kept := record.get("strangers"):
+                yield NamedFile(strangers.file_name(kept["number"]), kept["bytes"], kept["checksum"])
+
+
+def _array(stored: Stored, key: bytes, dtype: Any) -> Any:
+    with naming("has a record that"):
+        return np.frombuffer(verified(key, stored.get(key)), dtype)
+
+
+def _with_dead(segment: Segment, stored: Stored) -> Segment:
+    rows = len(segment.rows)
+    dead = bitmap(rows)
+    for page, start in enumerate(range(0, len(dead), _DEAD_PAGE_BYTES)):
+        key = keys.dead(segment.number, page)
+        if stored.get(key) is not None:
+            bits = _array(stored, key, np.uint8)[: len(dead) - start]
+            dead[start : start + len(bits)] = bits
+    past_the_end = np.unpackbits(dead[rows // 8 :], bitorder="little")[rows % 8 :]
+    require(not past_the_end.any())
+    count = int(np.bitwise_count(dead).sum())
+    return replace(segment, dead=dead, dead_count=count) if count else segment
 
 
 def _load_segment(
-    folder: Path, entry: Mapping[str, Any], format: TemplateFormat, pattern_bits: int, stored: Stored
+    folder: Path, entry: Mapping[str, Any], gallery: Gallery, stored: Stored, known: Segment | None
 ) -> Segment:
-    number = entry["number"]
-
-    def array(key: bytes, dtype: Any) -> Any:
-        with naming("has a record that"):
-            return np.frombuffer(verified(key, stored.get(key)), dtype)
-
-    if "checksum" in entry:
-        nodes = np.array([array(keys.nodes(number, tree), "<u4") for tree in range(entry["trees"])])
-        segment = blocks.read(folder, number, format, array(keys.bins(number), "<u4"), nodes)
-        require(segment.patterns.max() < 1 << pattern_bits)
+    number, format = entry["number"], gallery.collections[entry["collection"]].format
+    if known and known.size_bytes == entry["bytes"]:
+        segment = known
+    elif "checksum" in entry:
+        nodes = np.array([_array(stored, keys.nodes(number, tree), "<u4") for tree in range(entry["trees"])])
+        segment = blocks.read(folder, number, format, _array(stored, keys.bins(number), "<u4"), nodes)
+        require(segment.patterns.max() < 1 << gallery.pattern_bits)
     else:
-        segment = tails.read(folder, number, entry["bytes"], format, pattern_bits)
-    dead = bitmap(len(segment.rows))
-    for page, start in enumerate(range(0, len(dead), _DEAD_PAGE_BYTES)):
-        if keys.dead(number, page) in stored:
-            bits = array(keys.dead(number, page), np.uint8)[: len(dead) - start]
-            dead[start : start + len(bits)] = bits
-    if count := int(np.bitwise_count(dead).sum()):
-        segment = replace(segment, dead=dead, dead_count=count)
-        require(len(segment.live_rows()) == segment.live_count)
+        segment = tails.read(folder, number, entry["bytes"], format, gallery.pattern_bits, known)
+    if not known or known.dead_count != entry["dead"]:  # Rows only ever die, so an equal count is enough.
+        segment = _with_dead(segment, stored)
     require(_entry(entry["collection"], segment) == entry, "does not agree with the catalog")
     return segment
 
 
-def _with_strangers(folder: Path, gallery: Gallery, entry: Mapping[str, Any]) -> Gallery:
+def _with_strangers(
+    folder: Path, gallery: Gallery, entry: Mapping[str, Any], known: Gallery | None
+) -> Gallery:
     with naming("its record"):
         number, checksum = whole(entry["number"]), entry["checksum"]
+    kept = known.collections[0].strangers if known and known.collections else None
     with naming(strangers.file_name(number)):
-        kept = strangers.read(folder, number, gallery.collections[0].format)
+        if not kept or kept.number != number:
+            kept = strangers.read(folder, number, gallery.collections[0].format)
         require(kept.checksum == checksum, "does not agree with the catalog")
     return gallery.with_collection(0, replace(gallery.collections[0], strangers=kept))
 
 
-def load_gallery(folder: Path, key: bytes, stored: Stored) -> Gallery:
-    """Verify and open a gallery's files. If any is damaged, the gallery comes back empty and says so."""
+def load_gallery(folder: Path, key: bytes, stored: Stored, known: Gallery | None = None) -> Gallery:
+    """Verify and open a gallery's files. If any is damaged, the gallery comes back empty and says so.
+
+    What an earlier form of the gallery has in memory is not read again.
+    """
     try:
         with naming("its record"):
             values = json.loads(verified(key, stored.get(key)))
@@ -183,13 +240,16 @@ def load_gallery(folder: Path, key: bytes, stored: Stored) -> Gallery:
             entries = {file_name(whole(e["number"]), is_block="checksum" in e): e for e in values["segments"]}
             for entry in entries.values():
                 whole(entry["collection"], 0, len(gallery.collections) - 1)
+        known_segments = _segments(known)
+        loaded: list[list[Segment]] = [[] for _ in gallery.collections]
         for name, entry in entries.items():
-            collection = gallery.collections[entry["collection"]]
             with naming(name):
-                segment = _load_segment(folder, entry, collection.format, gallery.pattern_bits, stored)
-            gallery = gallery.with_collection(entry["collection"], collection.with_segments([], [segment]))
+                segment = _load_segment(folder, entry, gallery, stored, known_segments.get(entry["number"]))
+            loaded[entry["collection"]].append(segment)
+        for index, segments in enumerate(loaded):
+            gallery = gallery.with_collection(index, gallery.collections[index].with_segments([], segments))
         if "strangers" in values:
-            gallery = _with_strangers(folder, gallery, values["strangers"])
+            gallery = _with_strangers(folder, gallery, values["strangers"], known)
     except DamageError as error:
         return Gallery(keys.gallery_name(key), 0, False, (), damage=str(error))
     return gallery

@@ -11,8 +11,7 @@ import sqlite3
 import struct
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from veildex.errors import DamageError, DiskFullError, StorageError
@@ -23,6 +22,7 @@ FILE_NAME = "requests.sqlite"
 LIFE_S = 24 * 3600
 _RECENT_MAX = 1024  # With more than so many in the catalog, they are due to move.
 _STEP = 4096  # the most records or rows that are handled while a write may be waiting
+RECORD_PREFIXES = (keys.RECEIPTS, keys.FORMAT_1_RECEIPT)
 _TIME = struct.Struct("<d")
 _ENTRY = struct.Struct("<16sI")  # a request's key, and the size of the receipt that follows
 
@@ -50,7 +50,7 @@ def record(answers: Mapping[bytes, bytes]) -> bytes:
 
 
 class Receipts:
-    """Any thread may read. `add` and `forget` belong to the writer, and `archive` to one other thread."""
+    """Any thread may read or archive. `follow` belongs to the writer."""
 
     def __init__(self, folder: Path, stored: Iterable[tuple[bytes, bytes]]) -> None:
         """`stored` has the catalog's records of receipts."""
@@ -62,13 +62,13 @@ class Receipts:
         self._has_archive = self._path.exists()
         for record_key, value in stored:
             with contextlib.suppress(DamageError, struct.error):  # `check` names it, and an erasure drops it.
-                self.add(record_key, catalog.verified(record_key, value))
+                self._add(record_key, catalog.verified(record_key, value))
 
     def close(self) -> None:
         if self._database:
             self._database.close()
 
-    def add(self, record_key: bytes, committed: bytes) -> None:
+    def _add(self, record_key: bytes, committed: bytes) -> None:
         self._records[record_key] = dict(_entries(record_key, committed))
         self._recent.update(self._records[record_key])
 
@@ -76,12 +76,18 @@ class Receipts:
         """Whether a record of the catalog is sound, and has a receipt that has not expired."""
         return any(map(_is_fresh, self._records.get(record_key, {}).values()))
 
-    def forget(self, record_keys: Iterable[bytes]) -> None:
-        """Of records that have been archived, and then deleted from the catalog."""
-        for record_key in record_keys:
-            for key, receipt in self._records.pop(record_key, {}).items():
-                if self._recent.get(key) is receipt:  # An expired request id may have been used again.
-                    del self._recent[key]
+    def _forget(self, record_key: bytes) -> None:
+        for key, receipt in self._records.pop(record_key, {}).items():
+            if self._recent.get(key) is receipt:  # An expired request id may have been used again.
+                del self._recent[key]
+
+    def follow(self, changes: Mapping[bytes, bytes | None]) -> None:
+        """Keep up with a commit. The records that it deletes have been archived."""
+        for record_key, value in changes.items():
+            if record_key.startswith(RECORD_PREFIXES):
+                self._forget(record_key)
+                if value:
+                    self._add(record_key, value)
 
     def find(self, wanted: Collection[bytes]) -> dict[bytes, bytes]:
         """The answers to those requests that have one."""
@@ -122,36 +128,48 @@ class Receipts:
     def archiving_is_due(self) -> bool:
         return len(self._recent) > _RECENT_MAX
 
-    def archive(self) -> list[bytes]:
-        """Copy the oldest recent receipts durably. Returns the catalog's keys that are then needless."""
-        records = dict(islice(self._records.copy().items(), _STEP))
-        rows = [
-            (key, _TIME.unpack_from(receipt)[0], catalog.sealed(key, receipt))
-            for receipts in records.values()
-            for key, receipt in receipts.items()
-        ]
+    def archive_oldest(self) -> list[bytes]:
+        """Returns the catalog's keys that are then needless."""
+        record_keys = list(self._records)[:_STEP]
+        self.archive(record_keys)
+        return record_keys
+
+    def archive(self, record_keys: Iterable[bytes]) -> None:
+        """Copy durably the receipts of some of the catalog's records."""
+        records = (self._records.get(record_key, {}) for record_key in record_keys)
+        self.keep([(key, catalog.sealed(key, each)) for record in records for key, each in record.items()])
+
+    def keep(self, entries: Sequence[tuple[bytes, bytes]]) -> None:
+        """Add to the archive some receipts, each after its key and sealed, and drop some expired ones."""
+        if not entries:
+            return
+        rows = [(key, _TIME.unpack_from(catalog.verified(key, value))[0], value) for key, value in entries]
         with self._archive() as database, database:
             database.executemany("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?)", rows)
             oldest = "SELECT rowid FROM receipts ORDER BY rowid LIMIT ?"
             expiry = f"DELETE FROM receipts WHERE rowid IN ({oldest}) AND written < ?"
             database.execute(expiry, (2 * len(rows), time.time() - LIFE_S))
         self._has_archive = True
-        return list(records)
+
+    def page(self, after_row: int, since: float = 0.0) -> tuple[int, list[tuple[bytes, bytes]]]:
+        """The last of the archive's next rows, or `after_row` at its end; and their entries since a time."""
+        if not self._has_archive:
+            return after_row, []
+        with self._archive() as database:
+            query = "SELECT rowid, written, key, value FROM receipts WHERE rowid > ? ORDER BY rowid LIMIT ?"
+            rows = database.execute(query, (after_row, _STEP)).fetchall()
+        with naming(f"a request id's record in {FILE_NAME}"):
+            for _, _, key, value in rows:
+                catalog.verified(key, value)
+            entries = [(key, value) for _, written, key, value in rows if written >= since]
+        return rows[-1][0] if rows else after_row, entries
 
     def problems(self) -> list[str]:
         """Verify the archive, a step at a time."""
-        last_row = 0
+        checked_until = 0
         try:
-            while self._has_archive:
-                with self._archive() as database:
-                    query = "SELECT rowid, key, value FROM receipts WHERE rowid > ? ORDER BY rowid LIMIT ?"
-                    rows = database.execute(query, (last_row, _STEP)).fetchall()
-                if not rows:
-                    break
-                with naming(f"a request id's record in {FILE_NAME}"):
-                    for _, key, value in rows:
-                        catalog.verified(key, value)
-                last_row = rows[-1][0]
+            while (last_row := self.page(checked_until)[0]) != checked_until:
+                checked_until = last_row
         except StorageError as error:
             return [str(error)]
         return []

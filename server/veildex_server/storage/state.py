@@ -144,11 +144,21 @@ class Gallery:
         return replace(self, collections=tuple(collections))
 
 
+class Stamp(NamedTuple):
+    """What a cluster's leader adds to each commit."""
+
+    cluster: str  # its random id
+    term: str  # a random id for one leader's time in office
+    members: list[str]
+    made_at: float
+
+
 @dataclass(frozen=True, eq=False)
 class State:
     galleries: Mapping[str, Gallery] = field(default_factory=dict)
     next_enrolment: int = 1
     unerased_since: float | None = None  # when the oldest row that is still on the disk was deleted
+    tokens: bytes = b""  # A cluster commits them with the rest. A single server has only their file.
 
     def gallery(self, name: str, *, even_damaged: bool = False) -> Gallery:
         gallery = self.galleries.get(name)

@@ -10,22 +10,23 @@ import fcntl
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import lmdb
 
-from veildex.errors import DamageError, DiskFullError, FolderError, StorageError
+from veildex.errors import DamageError, DeadlineError, DiskFullError, FolderError, StorageError
 from veildex_server.storage import catalog, disk, keys, manifest, receipts, tails
 from veildex_server.storage.damage import naming, require
-from veildex_server.storage.draft import Draft
+from veildex_server.storage.draft import Append, Draft, merged
 from veildex_server.storage.leases import Leases
+from veildex_server.storage.manifest import Changes
+from veildex_server.storage.mapping import FileMap
 from veildex_server.storage.segment import Segment
-from veildex_server.storage.state import Gallery, State
-from veildex_server.storage.strangers import Strangers
+from veildex_server.storage.state import Gallery, Stamp, State
 
-_DATA_FILE = re.compile(r"(\d{10,})\.(block|tail|strangers)")
+DATA_FILE = re.compile(r"(\d{10,})\.(block|tail|strangers)(\.partial)?")
 _RESERVE_BYTES = 1 << 20  # given up when the disk is full, so that deleting still works
 _WITNESS = b"lock"  # LMDB falls back in silence on its last commit but one, so the lock file notes the last.
 _UNKNOWN = "the disk failed during a write, whose outcome is unknown; restart veildex"
@@ -49,6 +50,7 @@ class _Lease:
 
 class Store:
     state: State
+    _is_replica = False
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -80,7 +82,7 @@ class Store:
         """The current state, whose files stay readable until the `with` block ends."""
         return _Lease(self)
 
-    def _retire(self, files: Iterable[Segment | Strangers]) -> None:
+    def _retire(self, files: Iterable[manifest.File]) -> None:
         self.leases.retire(file.mapping for file in files if isinstance(file, Segment) and file.mapping)
 
     def _recover(self) -> None:
@@ -108,14 +110,31 @@ class Store:
         self.receipts = receipts.Receipts(self.folder, self._receipt_records())
         self._resources.callback(self.receipts.close)
         # Commits and segments share one count, so that the number of a file that is lost is never reused.
-        self._last_commit: int = meta["commit"]
-        self.next_number = itertools.count(max([self._last_commit, *files.values()]) + 1).__next__
+        self.last_commit: int = meta["commit"]
+        self.stamp: Stamp | None = meta["stamp"]  # of the last commit, if a cluster made it
+        self.next_number = itertools.count(max([self.last_commit, *files.values()]) + 1).__next__
+        self._recover_membership()
         disk.failpoint("open.before_sync")
         disk.sync(path)  # The last process may have died short of these syncs, and we build on what we see.
         disk.sync(self.folder)
         self._sweep()
         self._trim_tails()
         (self.folder / catalog.FRESH_NAME).unlink(missing_ok=True)
+        if self.stamp and not self._is_replica:
+            self.leave_cluster()
+
+    def leave_cluster(self) -> None:
+        """By a commit that has no stamp, so that no cluster takes what follows for its own state."""
+        nothing = Draft(self.state, self.folder, self.next_number)
+        self._minding_reserve(lambda: self._commit([nothing]), adds_rows=False)
+
+    def _recover_membership(self) -> None:
+        """A cluster's only member may go on alone. Any other could match someone who has been deleted."""
+        if (self.stamp and len(self.stamp.members) > 1) or self._catalog.get(keys.PREPARED):
+            raise FolderError(
+                f"{self.folder} belongs to a member of a cluster; serve it with --etcd, "
+                "or if the cluster is gone for good, run `veildex cluster detach` on it"
+            )
 
     def _receipt_records(self) -> Iterator[tuple[bytes, bytes]]:
         return itertools.chain(self._catalog.scan(keys.FORMAT_1_RECEIPT), self._catalog.scan(keys.RECEIPTS))
@@ -154,11 +173,13 @@ class Store:
         return dict(itertools.chain(self._catalog.scan(keys.GALLERIES), self._catalog.scan(keys.SEGMENTS)))
 
     def _files(self) -> dict[str, int]:
-        matches = map(_DATA_FILE.fullmatch, os.listdir(self.folder))
+        matches = map(DATA_FILE.fullmatch, os.listdir(self.folder))
         return {match[0]: int(match[1]) for match in matches if match}
 
-    def _named_files(self) -> set[str]:
-        return {file.file_name for gallery in self.state.galleries.values() for file in gallery.files()}
+    def _named_files(self) -> dict[str, int]:
+        """The bytes of each that count."""
+        files = (file for gallery in self.state.galleries.values() for file in gallery.files())
+        return {file.file_name: file.size_bytes for file in files}
 
     def _is_whole(self) -> bool:
         return not any(gallery.damage for gallery in self.state.galleries.values())
@@ -166,27 +187,44 @@ class Store:
     def _sweep(self) -> None:
         """Remove garbage, unless it may be all that is left of a damaged gallery."""
         if self._is_whole():
-            for name in self._files().keys() - self._named_files():
+            for name in self._files().keys() - self._named_files().keys():
                 disk.failpoint("sweep.before_unlink")
                 (self.folder / name).unlink()
 
     def _trim_tails(self) -> None:
         """Cut off rows that were written and never committed."""
-        for gallery in self.state.galleries.values():
-            for _, tail in gallery.segments():
-                path = self.folder / tail.file_name
-                if not tail.block and not gallery.damage and path.stat().st_size > tail.size_bytes:
-                    disk.failpoint("tail.before_trim")
-                    os.truncate(path, tail.size_bytes)
-                    disk.sync(path)
+        for name, size_bytes in self._named_files().items():
+            path = self.folder / name
+            if path.suffix == ".tail" and path.exists() and path.stat().st_size > size_bytes:
+                disk.failpoint("tail.before_trim")
+                os.truncate(path, size_bytes)
+                disk.sync(path)
 
     @property
     def writes_stopped(self) -> bool:
         return bool(self._failure)
 
-    def require_writable(self) -> None:
+    @property
+    def is_following(self) -> bool:
+        """Whether compaction, erasure and calibration are another member's work."""
+        return False
+
+    def _require_sound(self) -> None:
         if self._failure:
             raise StorageError(self._failure)
+
+    def require_writable(self) -> None:
+        self._require_sound()
+
+    def share(self, segment: Segment) -> None:
+        """Get a new file to a cluster's other members before its commit, so that it holds up no write."""
+
+    def confirm_erasure(self, timeout_s: float) -> None:
+        """Wait until no search or backup still reads an erased file."""
+        if not self.leases.wait_for_readers(timeout_s):
+            raise DeadlineError(
+                "the files are removed, but a backup or export still reads them; purge again later"
+            )
 
     def draft(self, state: State) -> Draft:
         self.require_writable()
@@ -194,10 +232,12 @@ class Store:
 
     def discard(self, drafts: Sequence[Draft]) -> None:
         """Remove what drafts have written that the committed state does not name."""
-        written = {name: mapping for draft in drafts for name, mapping in draft.new_files.items()}
+        self.discard_files({name: mapping for draft in drafts for name, mapping in draft.new_files.items()})
+
+    def discard_files(self, written: Mapping[str, FileMap | None]) -> None:
         if self._failure or not written:
             return
-        for name in written.keys() - self._named_files():
+        for name in written.keys() - self._named_files().keys():
             (self.folder / name).unlink(missing_ok=True)
             if mapping := written[name]:
                 mapping.release()
@@ -205,60 +245,66 @@ class Store:
     def commit(self, drafts: Sequence[Draft]) -> None:
         """Make a run of drafts, each built on the one before, durable and visible; or change nothing."""
         self.require_writable()
-        if any(draft.adds_rows for draft in drafts):
-            with disk.clear_errors(self.folder):
-                self._hold_reserve()
-                self._commit(drafts)
-        else:
-            self._drawing_on_reserve(lambda: self._commit(drafts))
+        self._minding_reserve(lambda: self._commit(drafts), any(draft.adds_rows for draft in drafts))
 
     def _commit(self, drafts: Sequence[Draft]) -> None:
-        state, number = drafts[-1].state, self.next_number()
-        changes, retired = manifest.changes(self.state, state)
-        for file in retired:
+        number = self.next_number()
+        changes = self._changes(drafts, number, None)
+        appends = merged(append for draft in drafts for append in draft.appends)
+        with self._all_or_nothing():
+            self._write_rows(appends, any(draft.new_files for draft in drafts))
+            self._write_catalog(changes)
+        self._publish(drafts[-1].state, number, None, changes)
+        with contextlib.suppress(OSError):  # The write stands. The next erasure tries these files again.
+            self.discard(drafts)
+
+    def _changes(self, drafts: Sequence[Draft], number: int, stamp: Stamp | None) -> Changes:
+        state = drafts[-1].state
+        changes = manifest.changes(self.state, state)
+        for file in manifest.retired(self.state, state):
             changes |= {key: None for key, _ in self._catalog.scan(keys.segment(file.number))}
         if not self._is_whole():  # A gallery that is dropped may have a damaged key.
             stored = (key for key, _ in self._catalog.scan(keys.GALLERIES))
             changed = [key for key in stored if keys.gallery(keys.gallery_name(key)) in changes]
             changes = dict.fromkeys(changed) | changes
-        archived = [key for draft in drafts for key in draft.archived_receipts]
-        changes |= dict.fromkeys(archived)
-        new_receipts = receipts.record(
-            {key: answer for each in drafts for key, answer in each.receipts.items()}
-        )
-        if new_receipts:
-            changes[keys.receipts(number)] = new_receipts
-        changes[keys.META] = manifest.meta(state, number)
-        try:
-            self._write_rows(drafts)
-            disk.failpoint("commit.before_catalog")
-            self._catalog.commit(changes)
-            disk.failpoint("commit.after_catalog")
-        except (OSError, lmdb.Error):
-            self._roll_back()
-            raise
-        self._last_commit, self.state = number, state
-        self.receipts.forget(archived)
-        if new_receipts:
-            self.receipts.add(keys.receipts(number), new_receipts)
+        changes |= dict.fromkeys(key for draft in drafts for key in draft.archived_receipts)
+        if answers := {key: answer for draft in drafts for key, answer in draft.receipts.items()}:
+            changes[keys.receipts(number)] = receipts.record(answers)
+        changes[keys.META] = manifest.meta(state, number, stamp)
+        return changes
+
+    def _write_rows(self, appends: Sequence[Append], has_new_files: bool) -> None:
+        for append in appends:
+            tails.write(self.folder / append.file_name, append.offset, append.data)
+        if has_new_files:
+            disk.failpoint("commit.before_folder_sync")
+            disk.sync(self.folder)
+
+    def _write_catalog(self, changes: Changes) -> None:
+        disk.failpoint("commit.before_catalog")
+        self._catalog.commit(changes)
+        disk.failpoint("commit.after_catalog")
+
+    def _publish(self, state: State, number: int, stamp: Stamp | None, changes: Changes) -> None:
+        """Make visible what the catalog has taken."""
+        retired = manifest.retired(self.state, state)
+        self.state, self.stamp, self.last_commit = state, stamp, number
+        self.receipts.follow(changes)
         with contextlib.suppress(OSError):  # The write stands. The next erasure tries these files again.
             if retired:
                 self._retire(retired)
             disk.failpoint("commit.before_unlink")
             for file in retired:
                 (self.folder / file.file_name).unlink(missing_ok=True)
-            self.discard(drafts)
             os.pwrite(self._lock, catalog.sealed(_WITNESS, number.to_bytes(8)), 0)
 
-    def _write_rows(self, drafts: Sequence[Draft]) -> None:
-        pending: dict[str, tuple[int, list[bytes]]] = {}
-        for append in (append for draft in drafts for append in draft.appends):
-            pending.setdefault(append.file_name, (append.offset, []))[1].append(append.data)
-        for name, (offset, records) in pending.items():
-            tails.write(self.folder / name, offset, b"".join(records))
-        if any(draft.new_files for draft in drafts):
-            disk.failpoint("commit.before_folder_sync")
-            disk.sync(self.folder)
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, lmdb.Error):
+            self._roll_back()
+            raise
 
     @contextlib.contextmanager
     def _uncertain(self) -> Iterator[None]:
@@ -273,7 +319,7 @@ class Store:
         # Until the catalog is known not to have taken the commit, no file may go and no write follow.
         with self._uncertain():
             self._catalog.reopen()
-            require(manifest.read_meta(self._catalog.get(keys.META))["commit"] == self._last_commit)
+            require(manifest.read_meta(self._catalog.get(keys.META))["commit"] == self.last_commit)
             disk.sync(self.folder / catalog.FILE_NAME)  # LMDB undoes a failed commit without a sync.
         with contextlib.suppress(OSError):  # The next erasure trims them too.
             self._trim_tails()
@@ -285,7 +331,12 @@ class Store:
                 file.write(bytes(_RESERVE_BYTES))
             self._has_reserve = True
 
-    def _drawing_on_reserve(self, write: Callable[[], None]) -> None:
+    def _minding_reserve(self, write: Callable[[], None], adds_rows: bool) -> None:
+        """Only a write that adds no rows may use up the reserve."""
+        if adds_rows:
+            with disk.clear_errors(self.folder):
+                self._hold_reserve()
+                return write()
         with contextlib.suppress(DiskFullError), disk.clear_errors(self.folder):
             return write()
         with disk.clear_errors(self.folder):
@@ -298,7 +349,7 @@ class Store:
 
         No block may be in the making meanwhile.
         """
-        self.require_writable()
+        self._require_sound()
         state = replace(self.state, unerased_since=unerased_since)
         numbers = {
             segment.number for gallery in state.galleries.values() for _, segment in gallery.segments()
@@ -308,15 +359,15 @@ class Store:
         def keep(key: bytes, stored: bytes) -> bool:
             if key.startswith(keys.SEGMENTS):
                 return not whole or keys.segment_number(key) in numbers
-            if key.startswith((keys.RECEIPTS, keys.FORMAT_1_RECEIPT)):
+            if key.startswith(receipts.RECORD_PREFIXES):
                 return self.receipts.holds(key)
             return True
 
         with disk.clear_errors(self.folder):
             self._sweep()
             self._trim_tails()
-        meta = manifest.meta(state, self._last_commit)
-        self._drawing_on_reserve(lambda: self._catalog.rewrite(keep, {keys.META: meta}))
+        meta = manifest.meta(state, self.last_commit, self.stamp)
+        self._minding_reserve(lambda: self._catalog.rewrite(keep, {keys.META: meta}), adds_rows=False)
         with self._uncertain():  # A commit to the new file would be lost if its name were.
             self._catalog.reopen()
             disk.failpoint("catalog.before_folder_sync")

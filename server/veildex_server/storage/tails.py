@@ -46,24 +46,29 @@ def _record(rows: Rows, format: TemplateFormat, number: int, offset: int) -> tup
     return rows, record + bytes(-len(record) % PAGE_BYTES)
 
 
+def _joined(tail: Segment | None, added: Segment) -> Segment:
+    if tail is None:
+        return added
+    subjects = added.rows.subjects.canonical()
+    insert_before = tail.locate(subjects)[1][subjects.codes[added.by_subject]]
+    return Segment(
+        tail.number,
+        tail.size_bytes + added.size_bytes,
+        Rows.concatenate([tail.rows, added.rows]),
+        np.insert(tail.by_subject, insert_before, added.by_subject + len(tail.rows)),
+        np.concatenate((tail.patterns, added.patterns)),
+        bundles=tail.bundles + added.bundles,
+        dead=None if tail.dead is None else bitmap(len(tail.rows) + len(added.rows), tail.dead),
+        dead_count=tail.dead_count,
+    )
+
+
 def append(
     tail: Segment | None, number: int, rows: Rows, format: TemplateFormat, pattern_bits: int
 ) -> tuple[Segment, bytes]:
     """The tail with more rows, or a new one, and the bytes that its file must gain."""
     rows, record = _record(rows, format, number, tail.size_bytes if tail else 0)
-    grown = added = in_memory(number, len(record), rows, format, pattern_bits)
-    if tail is not None:
-        insert_before = tail.locate(rows.subjects)[1][rows.subjects.codes[added.by_subject]]
-        grown = Segment(
-            number,
-            tail.size_bytes + len(record),
-            Rows.concatenate([tail.rows, rows]),
-            np.insert(tail.by_subject, insert_before, added.by_subject + len(tail.rows)),
-            np.concatenate((tail.patterns, added.patterns)),
-            bundles=tail.bundles + 1,
-            dead=None if tail.dead is None else bitmap(len(tail.rows) + len(rows), tail.dead),
-            dead_count=tail.dead_count,
-        )
+    grown = _joined(tail, in_memory(number, len(record), rows, format, pattern_bits))
     has_room = len(grown.rows) < capacity(format) and grown.size_bytes < _BYTES_MAX
     return replace(grown, appendable=has_room), record
 
@@ -89,17 +94,29 @@ def write(path: Path, offset: int, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def read(folder: Path, number: int, size_bytes: int, format: TemplateFormat, pattern_bits: int) -> Segment:
-    """Verify and load a tail. It takes no more rows: after a restart, writes start a new one."""
+def read(
+    folder: Path,
+    number: int,
+    size_bytes: int,
+    format: TemplateFormat,
+    pattern_bits: int,
+    known: Segment | None = None,
+) -> Segment:
+    """Verify and load a tail, or what it has gained since it was `known`.
+
+    It takes no more rows: after a restart or a change of leader, writes start a new one.
+    """
+    start = known.size_bytes if known else 0
     with (folder / file_name(number, is_block=False)).open("rb") as file:
-        data = memoryview(file.read())
+        file.seek(start)
+        data = memoryview(file.read(min(size_bytes - start, os.fstat(file.fileno()).st_size)))
     parts, offset = [], 0
-    while offset < size_bytes:
+    while offset < size_bytes - start:
         record = bundle.read(data[offset:])
-        require(record.facts == _facts(format, number, offset), "is not the tail that the catalog describes")
+        is_in_place = record.facts == _facts(format, number, start + offset)
+        require(is_in_place, "is not the tail that the catalog describes")
         parts.append(Rows.from_sections(record.sections, format.bits))
         offset += record.size + -record.size % PAGE_BYTES
     require(parts)
-    return replace(
-        in_memory(number, offset, Rows.concatenate(parts), format, pattern_bits), bundles=len(parts)
-    )
+    added = in_memory(number, offset, Rows.concatenate(parts), format, pattern_bits)
+    return _joined(known, replace(added, bundles=len(parts)))

@@ -10,6 +10,7 @@ from veildex_tools.cli import exits
 _COMMANDS = {
     "bench": ("bench",),
     "calibration": ("calibrate",),
+    "cluster": ("cluster",),
     "dedupe": ("dedupe",),
     "demo": ("demo",),
     "enrol": ("enrol",),

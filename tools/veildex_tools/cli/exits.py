@@ -30,7 +30,7 @@ _EXTRAS = {
         "xxhash",
     ),
     "evaluate": ("jinja2", "matplotlib", "scipy", "threadpoolctl"),
-    "cluster": ("dask", "distributed"),
+    "cluster": ("dask", "distributed", "etcd3gw", "requests"),
 }
 
 

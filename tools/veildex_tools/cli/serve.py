@@ -8,10 +8,24 @@ from typing import Any
 import click
 
 from veildex import limits
+from veildex_server.settings import ClusterSettings, Settings
 from veildex_tools.cli.options import EXISTING_FILE
 
 _PREFIX = "VEILDEX_SERVE"
 _FOLDER = click.Path(file_okay=False, path_type=Path)
+# Each flag's field in `ClusterSettings`.
+_CLUSTER_SETTINGS = {
+    "etcd": "etcd_urls",
+    "etcd_ca": "etcd_ca",
+    "etcd_certificate": "etcd_certificate",
+    "etcd_key": "etcd_key",
+    "cluster": "name",
+    "member": "member",
+    "cluster_secret": "secret_file",
+    "cluster_ca": "ca",
+    "advertise": "advertise",
+    "stale_reads_s": "stale_reads_s",
+}
 
 
 class _Seconds(click.FloatRange):
@@ -44,6 +58,21 @@ def _read_config(context: click.Context, _: click.Parameter, path: Path | None) 
         if type(value) not in (str, int, float):
             raise click.BadParameter(f"{name} must be text or a number, received {value!r}")
     context.default_map = {name: str(value) for name, value in values.items()}  # checked as flags are
+
+
+def _cluster_settings(flags: dict[str, Any]) -> ClusterSettings | None:
+    if not flags["etcd"]:
+        if given := [
+            name for name, value in flags.items() if value and (name, value) != ("cluster", "veildex")
+        ]:
+            raise click.UsageError(
+                f"--{given[0].replace('_', '-')} is for a cluster's member; give --etcd too"
+            )
+        return None
+    if not flags["member"] or not flags["cluster_secret"]:
+        raise click.UsageError("--etcd needs --member NAME and --cluster-secret FILE")
+    flags = flags | {"etcd": [url.strip() for url in flags["etcd"].split(",")]}
+    return ClusterSettings(**{field: flags[name] for name, field in _CLUSTER_SETTINGS.items()})
 
 
 @click.command(context_settings={"auto_envvar_prefix": _PREFIX, "show_default": True})
@@ -83,6 +112,23 @@ def _read_config(context: click.Context, _: click.Parameter, path: Path | None) 
 @click.option("--erasure-deadline-s", type=_SECONDS, default=3600, help="Erase what is deleted within this.")
 @click.option("--scrub-interval-s", type=_SECONDS, default=21600, help="Verify all checksums this often.")
 @click.option("--log-level", type=click.Choice(["info", "warning", "error"]), default="info")
+@click.option("--etcd", metavar="URL[,URL]", help="Be a member of the cluster that this etcd keeps.")
+@click.option("--member", metavar="NAME", help="This member's name, which no other may have.")
+@click.option("--cluster-secret", type=EXISTING_FILE, help="32 bytes or more, the same on every member.")
+@click.option("--cluster", metavar="NAME", default="veildex", help="One etcd may keep several.")
+@click.option("--advertise", metavar="HOST:PORT", help="Where the other members call it; --listen if unset.")
+@click.option(
+    "--cluster-ca", type=EXISTING_FILE, help="Signs the members' certificates; a public one if unset."
+)
+@click.option("--etcd-ca", type=EXISTING_FILE, help="Signs etcd's certificates; a public one if unset.")
+@click.option("--etcd-certificate", type=EXISTING_FILE, help="To show to etcd.")
+@click.option("--etcd-key", type=EXISTING_FILE, help="Its private key.")
+@click.option(
+    "--stale-reads-s",
+    type=_Seconds(0),
+    default=0,
+    help="Go on answering for so long when cut off, though someone may have been deleted meanwhile.",
+)
 def serve(**values: Any) -> None:
     """Serve a data folder over gRPC. The first start writes an administrator's token to DIR/admin.token.
 
@@ -92,9 +138,13 @@ def serve(**values: Any) -> None:
     Example:
       veildex serve --data ./data
     """
-    from veildex_server.settings import Settings
-
-    settings = Settings(**values)  # Refused before the slow imports.
+    of_cluster = {name: values.pop(name) for name in _CLUSTER_SETTINGS}
+    settings = Settings(**values, cluster=_cluster_settings(of_cluster))  # Refused before the slow imports.
     from veildex_server import app
 
-    app.serve(settings)
+    if settings.cluster:
+        from veildex_server.member_app import MemberApplication
+
+        app.serve(settings, MemberApplication)
+    else:
+        app.serve(settings)
