@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: blocking demo docs test torture lint stubs
+.PHONY: blocking cluster-demo demo docs test torture lint stubs
 
 demo: .venv/server
 	$(BIN)/veildex demo
+
+cluster-demo: .venv/cluster
+	$(BIN)/veildex cluster demo
 
 test: .venv/dev
 	$(BIN)/pytest -n 2 --dist worksteal -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true
@@ -37,6 +40,6 @@ stubs: .tools/protoc
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/server .venv/dev .venv/torture: .venv/%: pyproject.toml | $(BIN)/pip
+.venv/server .venv/cluster .venv/dev .venv/torture: .venv/%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

@@ -59,6 +59,8 @@ def lfw_path():
 class Server:
     """A `veildex serve` process on free loopback ports. Its log is the file `log`."""
 
+    token = None
+
     def __init__(self, data, *flags, env=None, command=VEILDEX):
         self.data, self.log = Path(data), Path(f"{data}.log")
         self._command, self._env = [*command, "serve", "--data", str(data), *flags], env

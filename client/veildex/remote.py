@@ -243,7 +243,7 @@ class _Remote:
         self._has_answered = True
         if error.code() is grpc.StatusCode.CANCELLED:  # It cut off an idle, stalled or revoked call.
             return retries.CallInterruptedError(error.details())
-        if error_class is errors.UnavailableError and len(self.addresses) > 1:
+        if error_class is errors.UnavailableError:
             return retries.CallRefusedError(f"{member.address} answered: {error.details()}")
         return error_class(error.details())
 

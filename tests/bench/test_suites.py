@@ -185,3 +185,12 @@ def test_every_exact_shape_is_raced():
     peers()
     raced = table(bench("--suite", "exact", "--size", 300), "Exact search")
     assert len(raced) == 6 and all(row["top 100, batched"] > 0 for row in raced.values())
+
+
+def test_the_cluster_suite_measures_each_target():
+    program("etcd")
+    rows = bench("--suite=cluster", "--size=3000", "--bits=256")
+    targets = table(rows, "Targets")
+    assert len(targets) == 14 and all(row["measured"] > 0 for row in targets.values())
+    # A killed leader's place is held for its lease, which one that steps down gives up.
+    assert targets["writes resume after the leader is killed (seconds)"]["measured"] > 1

@@ -1,5 +1,6 @@
 """A real etcd and real members, on loopback."""
 
+import base64
 import itertools
 import os
 import signal
@@ -24,6 +25,12 @@ def free_address():
         with socket.socket() as trial:
             if trial.connect_ex(("127.0.0.1", port)):
                 return f"127.0.0.1:{port}"
+
+
+def _http(method, url, **options):
+    with requests.Session() as session:
+        session.trust_env = False
+        return session.request(method, url, timeout=30, **options)
 
 
 class EtcdNode:
@@ -59,10 +66,15 @@ class Etcd:
             node.start()
         self.urls = ",".join(node.url for node in self.nodes)
 
-    def post(self, path, **body):
-        with requests.Session() as session:
-            session.trust_env = False
-            return session.post(f"{self.nodes[0].url}/v3/{path}", json=body, timeout=30).json()
+    def _post(self, path, **texts):
+        body = {name: base64.b64encode(text.encode()).decode() for name, text in texts.items()}
+        return _http("POST", f"{self.nodes[0].url}/v3/{path}", json=body).json()
+
+    def value(self, key):
+        return base64.b64decode(self._post("kv/range", key=key)["kvs"][0]["value"]).decode()
+
+    def put(self, key, value):
+        self._post("kv/put", key=key, value=value)
 
     def __enter__(self):
         return self
@@ -89,6 +101,9 @@ class Member(Server):
 
     def resume(self):
         self.process.send_signal(signal.SIGCONT)
+
+    def is_ready(self):
+        return _http("GET", f"http://{self.metrics_address}/readyz").ok
 
     def metric(self, name):
         return float(self.metrics().split(f"\nveildex_{name} ")[1].split()[0])

@@ -425,11 +425,11 @@ def test_members_that_all_refuse_are_asked_again_with_the_same_request(form):
         assert len({*first.calls, *second.calls}) == 1
 
 
-def test_a_single_address_that_refuses_is_not_asked_again(form):
+def test_a_single_address_that_refuses_is_asked_again(form):
     with StandIn() as server, form.connect(server.address, timeout_s=2) as db:
-        with pytest.raises(veildex.UnavailableError, match=f"^{NO_MAJORITY}$"):
+        with pytest.raises(veildex.UnavailableError, match=NO_MAJORITY):
             form.run(db.galleries)
-        assert len(server.calls) == 1
+        assert len(server.calls) > 1
 
 
 @pytest.mark.parametrize("wait_s", [0, 1.2])  # With a wait, the deadline falls inside an attempt.

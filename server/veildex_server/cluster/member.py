@@ -47,7 +47,6 @@ class Member:
         self.name, self.view = settings.member, View()
         self.lease = ReadLease(lambda: engine.last_commit)
         self.role: Leader | Follower | None = None
-        self.trouble = ""  # why the last beat failed
         self.fatal: VeildexError | None = None  # The server should stop with this.
         self.leader_changes = 0
         self._settings, self._engine, self._peers, self._first_tokens = settings, engine, peers, first_tokens
@@ -56,6 +55,12 @@ class Member:
         self._looking, self._stopping = threading.Lock(), threading.Event()
         self._is_retiring, self._may_claim_at = False, 0.0
         self._last_epoch, self._last_complaint = 0, ""
+        self._trouble: VeildexError | None = None
+
+    @property
+    def trouble(self) -> str:
+        """Why the last beat failed, if it did."""
+        return str(self._trouble or "")
 
     # Starting and stopping
 
@@ -138,12 +143,12 @@ class Member:
                 if not (self.view.has_us and self._registry.keep_alive()):
                     self._registry.enter()
                 self.look()
-                trouble = ""
+                trouble = None
             except VeildexError as error:
-                trouble = str(error)
-            if bool(trouble) != bool(self.trouble):
+                trouble = error
+            if type(trouble) is not type(self._trouble):  # Its text changes with each node that is tried.
                 _log.log(logging.ERROR if trouble else logging.INFO, "%s", trouble or "etcd is in use again")
-            self.trouble = trouble
+            self._trouble = trouble
             self._stopping.wait(max(began + _BEAT_S - time.monotonic(), _PROMPT_S))
 
     def look(self) -> View:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
 
-from veildex_tools.bench import exact, headline, report, search, sweep, targets, write
+from veildex_tools.bench import cluster, exact, headline, report, search, sweep, targets, write
 from veildex_tools.bench.report import Row, note
 from veildex_tools.bench.stage import Settings, Stage
 
@@ -33,6 +33,7 @@ SUITES: dict[str, Callable[[Stage], Iterable[Row]]] = {
     "sweep": sweep.run,
     "overload": _overload,
     "dedupe": _dedupe,
+    "cluster": cluster.run,
 }
 
 

@@ -4,11 +4,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import click
+import numpy as np
 
-from veildex import Client
+from veildex import Client, Key, Protector
 from veildex_tools.cli.connection import with_client
+from veildex_tools.cli.local_cluster import LocalCluster
 from veildex_tools.cli.options import yes_option
 from veildex_tools.cli.output import Printer, confirm, say, with_printer
+from veildex_tools.cli.steady_writer import SteadyWriter
+
+_DEMO_SUBJECTS = 20_000
+_DEMO_WRITES = 200  # before the kill, and after
 
 
 @click.group()
@@ -93,3 +99,39 @@ def detach(data: Path, yes: bool) -> None:
 
     embedded.detach(data, ask)
     say(f"{data} is a single server's folder now, and can found a new cluster.")
+
+
+@cluster.command()
+@with_printer
+def demo(printer: Printer) -> None:
+    """Start etcd and three members, kill the leader under load, and show what was lost.
+
+    All runs in a temporary folder, and nothing is kept. It needs `etcd` on PATH.
+
+    \b
+    Example:
+      veildex cluster demo
+    """
+    protector = Protector(Key.generate(), dimension=128)
+    templates = protector.protect(np.random.default_rng(0).standard_normal((_DEMO_SUBJECTS, 128)))
+    subjects = [f"s{number}" for number in range(_DEMO_SUBJECTS)]
+    with LocalCluster() as local:
+        for name in ("first", "second", "third"):
+            say(f"Started the member {name!r} at {local.start(name).address}.")
+        gallery = local.connect().create_gallery("demo", protector.format)
+        gallery.enrol(subjects, templates)
+        leader, *survivors = local.roles()
+        say(f"Enrolled {len(subjects):,} subjects. Enrolling more, and killing the leader {leader!r}.")
+        with SteadyWriter(gallery, templates, "late") as writer:
+            writer.wait_for(_DEMO_WRITES)
+            local.members[leader].process.kill()
+            writer.wait_for(_DEMO_WRITES)
+        acknowledged = {*subjects, *writer.acknowledged}
+        kept = [set(local.connect(name).gallery("demo").subjects()) for name in survivors]
+    printer.record(
+        {
+            "acknowledged": len(acknowledged),
+            "lost": len(acknowledged - set.intersection(*kept)),
+            "writes_paused_s": writer.longest_pause_s(),
+        }
+    )

@@ -50,4 +50,5 @@ def local_server(data: Path | None = None, *flags: str) -> Iterator[LocalServer]
             log.seek(0)
             reason = log.read().strip().rpartition("\n")[2].removeprefix("Error: ")
             raise UnavailableError(f"the server did not start: {reason}")
-        yield LocalServer(ready[1], ready[2], (data / "admin.token").read_text().strip(), process)
+        token = data / "admin.token"  # Of a cluster's members, only the founder has it.
+        yield LocalServer(ready[1], ready[2], token.read_text().strip() if token.exists() else "", process)

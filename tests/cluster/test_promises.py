@@ -1,0 +1,160 @@
+"""What holds on every member: deletions, tokens, erasure, request ids, and the repair of damage."""
+
+import hashlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import veildex
+from cluster.members import Cluster, Etcd
+from operations.tools import bare, eventually
+from reliability.test_erasure import found
+from support import external, ids, random_templates
+from veildex.v1 import gallery_pb2
+
+FORMAT = external()
+
+
+def test_purge_reaches_every_disk_and_etcd_never_has_a_trace(tmp_path, random):
+    faces = random_templates(random, 3003, FORMAT)
+    personal = [b"victim-7f3a", b"ward-91c2", b"born-55e1"]
+    traces = {"personal": personal, "templates": [faces.bits[3000].tobytes(), faces.bits[3001].tobytes()]}
+    with (
+        Etcd(tmp_path / "etcd") as etcd,
+        Cluster(tmp_path, etcd, "abc") as cluster,
+        cluster.connect() as client,
+    ):
+        gallery = client.create_gallery("staff", FORMAT, threshold=40, tree=True)
+        gallery.enrol([*ids(3000), "victim-7f3a"], faces[:3001])
+        client.compact()
+        gallery.enrol("victim-7f3a", faces[3001], groups=["ward-91c2"], attributes={"a": "born-55e1"})
+        assert all(found(cluster[name].data, traces) == set(traces) for name in "abc")
+
+        cluster["c"].kill()
+        gallery.delete("victim-7f3a")
+        for _ in range(2):  # The second has nothing left to erase here, and must still not succeed.
+            with pytest.raises(veildex.StateError, match="erased everywhere but on c;"):
+                client.purge()
+        assert [found(cluster[name].data, traces) for name in "abc"] == [set(), set(), set(traces)]
+        assert [bool(member.unerased_since) for member in client.members()] == [False, False, True]
+        eventually(lambda: cluster["b"].metric("cluster_erasure_owed_seconds") > 0)
+
+        cluster["c"].start()
+        with cluster["c"].connect() as returned:
+            assert not returned.gallery("staff").identify(faces[3000]).match
+            assert found(cluster["c"].data, traces) == set()  # before it served, and with no purge
+        client.purge()
+
+        hashes = [hashlib.sha256(each).hexdigest().encode() for each in personal]
+        assert found(etcd.folder, traces | {"hashes": hashes, "its own": [b"now/head"]}) == {"its own"}
+
+
+def test_purge_waits_for_a_reader_on_a_follower(trio, random):
+    with trio["b"].connect() as client, ThreadPoolExecutor() as pool:
+        wide = external(16_384)
+        gallery = client.create_gallery("staff", wide)
+        gallery.enrol(ids(20_000), random_templates(random, 20_000, wide))
+        gallery.delete("s1")
+        with bare(trio["b"], ("grpc.http2.bdp_probe", 0)) as start:
+            backup = start("Backup", [gallery_pb2.BackupRequest()], trio.token)
+            next(backup)
+            purge = pool.submit(client.purge)
+            eventually(lambda: not trio["b"].metric("erasure_age_seconds"))
+            time.sleep(1)
+            assert not purge.done()
+            backup.cancel()
+            purge.result()
+
+
+def test_a_member_that_was_paused_serves_nothing_stale(trio, random):
+    faces = random_templates(random, 2, FORMAT)
+    with trio["a"].connect() as admin:
+        gallery = admin.create_gallery("staff", FORMAT, threshold=40)
+        gallery.enrol(["ann", "bob"], faces)
+        door = admin.create_token("door", "identify")
+    with (
+        trio["a"].connect() as asking,
+        trio["a"].connect(token=door) as revoked,
+        trio["b"].connect() as admin,
+    ):
+        galleries = asking.gallery("staff"), revoked.gallery("staff")
+        trio["a"].pause()  # the leader
+        admin.gallery("staff").delete("ann")
+        admin.revoke_token("door")
+        with ThreadPoolExecutor() as pool:
+            answers = [pool.submit(each.identify, faces[0]) for each in galleries]
+            admitted = pool.submit(galleries[0].enrol_if_new, "ann-again", faces[0])
+            time.sleep(0.2)  # so that they are waiting in its socket when it wakes
+            trio["a"].resume()
+        assert not answers[0].result().match
+        assert isinstance(answers[1].exception(), veildex.AuthenticationError)
+        assert admitted.result().enrolments
+
+
+def test_without_etcd_only_a_member_that_may_be_stale_answers(tmp_path, random):
+    face = random_templates(random, 1, FORMAT)
+    with Etcd(tmp_path / "etcd") as etcd, Cluster(tmp_path, etcd, "a") as cluster:
+        cluster.add("door", "--stale-reads-s", "600")
+        with cluster["a"].connect(timeout_s=3) as strict, cluster["door"].connect(timeout_s=8) as lenient:
+            strict.create_gallery("staff", FORMAT, threshold=40).enrol("ann", face)
+            etcd.nodes[0].kill()
+            eventually(lambda: not any(each.metric("cluster_serving") for each in cluster.members.values()))
+            with pytest.raises(veildex.UnavailableError, match="'a' cannot serve: cannot use etcd"):
+                strict.galleries()
+            assert lenient.gallery("staff").identify(face).match.subject == "ann"
+            with pytest.raises(veildex.UnavailableError):
+                lenient.gallery("staff").delete("ann")
+            assert [each.is_ready() for each in cluster.members.values()] == [False, True]
+
+        etcd.nodes[0].start()
+        with cluster.connect() as client:
+            client.gallery("staff").enrol("bob", face)
+
+
+def test_a_member_that_catches_up_learns_every_request_id(trio, random):
+    faces = random_templates(random, 1300, FORMAT)
+    trio["c"].stop()
+    with trio["a"].connect() as client, ThreadPoolExecutor(16) as pool:
+        gallery = client.create_gallery("staff", FORMAT)
+        enrolled = list(
+            pool.map(lambda row: gallery.enrol(f"s{row}", faces[row], request_id=f"r{row}"), range(1300))
+        )
+        eventually((trio["a"].data / "requests.sqlite").exists)  # Most have left the catalog.
+    trio["c"].start()
+    trio.settle()
+    with trio["c"].connect() as client:
+        client.remove_member("b")
+        client.step_down()
+        assert trio["c"].metric("cluster_leader")
+        for row in (0, 1, 700, 1299):
+            assert client.gallery("staff").enrol(f"s{row}", faces[row], request_id=f"r{row}") == enrolled[row]
+
+
+@pytest.mark.parametrize("name", ["a", "c"], ids=["leader", "follower"])
+def test_a_damaged_file_is_fetched_again(trio, random, name):
+    faces = random_templates(random, 3000, FORMAT)
+    with trio.connect() as client, trio[name].connect() as own:
+        gallery = client.create_gallery("staff", FORMAT, threshold=40)
+        gallery.enrol(ids(3000), faces)
+        client.compact()
+        (block,) = trio[name].data.glob("*.block")
+        whole = block.read_bytes()
+        with block.open("r+b") as file:
+            file.seek(whole.index(faces.bits[5].tobytes()))
+            file.write(bytes(8))
+        assert "'staff'" in own.check()[0]
+        assert gallery.identify(faces[5]).match.subject == "s5"
+        eventually(lambda: not own.check())
+        assert own.gallery("staff").identify(faces[5]).match.distance == 0
+        assert block.read_bytes() == whole
+
+
+def test_rotating_the_admin_token_leaves_no_file_with_a_dead_secret(trio):
+    with trio["b"].connect() as client:
+        trio.token = client.rotate_token("admin")
+    assert (trio["a"].data / "admin.token").read_text().strip() == trio.token
+    with trio.connect() as client:
+        client.step_down()
+        client.rotate_token("admin")
+    assert not (trio["a"].data / "admin.token").exists()
