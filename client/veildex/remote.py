@@ -57,7 +57,7 @@ _grpc_process: dict[str, int] = {}
 # What grpc.aio can put in place of the real status, if a stream ends as it writes.
 _STATUS_LOST = "Internal error from Core"
 # How gRPC fails a call that it has not sent. Were the words to change, fewer calls would be repeated.
-_NOT_SENT = "failed to connect to all addresses"
+NOT_SENT = "failed to connect to all addresses"
 _CLOSED = "the client is closed"
 _FORKED = (
     "gRPC cannot be used after a fork of a process that has connected; fork before connecting, "
@@ -260,7 +260,7 @@ class _Remote:
                 return retries.ConnectionFailedError(
                     f"{CANNOT_REACH} {address}: {details}",
                     address,
-                    was_sent=not details.startswith(_NOT_SENT),
+                    was_sent=not details.startswith(NOT_SENT),
                     is_outage=self._has_answered,
                 )
             case grpc.StatusCode.INTERNAL if details == _STATUS_LOST:

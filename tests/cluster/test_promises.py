@@ -8,10 +8,10 @@ import pytest
 
 import veildex
 from cluster.members import Cluster, Etcd
-from operations.tools import bare, eventually
+from operations.tools import bare, ending, eventually
 from reliability.test_erasure import found
 from support import external, ids, random_templates
-from veildex.v1 import gallery_pb2
+from veildex.v1 import gallery_pb2, token_pb2
 
 FORMAT = external()
 
@@ -158,3 +158,19 @@ def test_rotating_the_admin_token_leaves_no_file_with_a_dead_secret(trio):
         client.step_down()
         client.rotate_token("admin")
     assert not (trio["a"].data / "admin.token").exists()
+
+
+def test_a_write_that_never_reached_a_dead_leader_waits_for_the_next(trio):
+    with bare(trio["b"]) as start:  # which does not try again
+        trio["a"].kill()
+        token = {"name": "door", "role": "identify", "all_galleries": True}
+        assert ending(start("CreateToken", [token_pb2.CreateTokenRequest(token=token)], trio.token)) == "OK"
+
+
+def test_a_long_upload_through_a_follower_gets_the_leaders_error(follower_client, random):
+    wide = external(16_384)
+    gallery, faces = follower_client.create_gallery("staff", wide), random_templates(random, 1000, wide)
+    follower_client.drop_gallery("staff")
+    for _ in range(10):
+        with pytest.raises(veildex.GalleryNotFoundError):
+            gallery.enrol_batches(veildex.Rows(ids(1000, f"{part}-"), faces) for part in range(50))

@@ -90,7 +90,7 @@ def health_with_no_ipv6_in_the_kernel():
             super().__init__(family, *arguments, **options)
 
     socket.socket = Ipv4Socket
-    with closing(Monitor("[::]:9464", None, CollectorRegistry(), lambda: True)):
+    with closing(Monitor("[::]:9464", None, CollectorRegistry(), {"/healthz": lambda: True})):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         return opener.open("http://127.0.0.1:9464/healthz").status
 

@@ -1,7 +1,6 @@
 """How members know and reach one another: proofs made from the cluster's secret, and gRPC channels."""
 
 import hmac
-from typing import Any
 
 import grpc
 
@@ -45,11 +44,11 @@ class Peers:
     def is_credential(self, text: str) -> bool:
         return hmac.compare_digest(text.encode(), self._credential.encode())
 
-    def channel(self, address: str, module: Any = grpc) -> Any:
+    def channel(self, address: str) -> grpc.Channel:
         """A member that serves with TLS calls with it, and shows its own certificate if clients must."""
         settings, target, options = self._settings, f"dns:///{address}", [*_OPTIONS.items()]
         if not settings.tls_certificate:
-            return module.insecure_channel(target, options)
+            return grpc.insecure_channel(target, options)
         own = (settings.tls_key, settings.tls_certificate) if settings.tls_client_ca else ()
         credentials = grpc.ssl_channel_credentials(read_pem(self._cluster.ca), *map(read_pem, own))
-        return module.secure_channel(target, credentials, options)
+        return grpc.secure_channel(target, credentials, options)

@@ -66,6 +66,7 @@ class ServerCall:
         self.token_name: str | None = None
         self.gallery: str | None = None
         self.received_bytes = 0
+        self.unread: list[bytes] = []  # Messages that a member read to forward them, and then could not.
         self.cut_off_because = ""  # set if the server ends it
         self.is_abandoned = False
         # Of the request in hand. In a search stream each message is a request, and else the whole call is.

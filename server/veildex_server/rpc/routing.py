@@ -11,14 +11,14 @@ from veildex_server.cluster.leader import Leader
 from veildex_server.cluster.lease import clock
 from veildex_server.cluster.member import Member
 from veildex_server.cluster.peers import CREDENTIAL_KEY, Peers
-from veildex_server.rpc import forwarding
+from veildex_server.rpc.forwarding import ForwardedWrite, NotSentError
 from veildex_server.rpc.guard import ServerCall
 from veildex_server.rpc.handlers import Handlers, Serve, Shape
 from veildex_server.rpc.policy import Queue
 
 _POLL_S = (0.005, 0.1)  # with one call waiting, and at most
 _LEASE_WAIT_S = 2.0  # from its lapse. etcd elects a leader of its own in less.
-_LEADER_WAIT_S = 3.0
+_LEADER_WAIT_S = 6.0  # A leader that has died is replaced in less.
 _PEER_KEY, _EPOCH_KEY = "veildex-peer", "veildex-epoch"  # in the metadata of a forwarded call
 
 
@@ -26,7 +26,7 @@ class _Remote(NamedTuple):
     """Another member that leads."""
 
     epoch: int
-    channel: Any
+    channel: grpc.Channel
 
 
 class Router:
@@ -55,7 +55,7 @@ class Router:
                 raise UnavailableError(f"the member {member.name!r} cannot serve: {member.why_not_serving()}")
             await self._pause()
 
-    async def leader(self, *, needs_majority: bool, later_than: int) -> Leader | _Remote:
+    async def leader(self, needs_majority: bool, later_than: int) -> Leader | _Remote:
         give_up_at = time.monotonic() + _LEADER_WAIT_S
         while True:
             try:
@@ -77,9 +77,9 @@ class Router:
             return leader
         # A call moves only to a later leader than its sender knew of, so it cannot go round in circles.
         if view.leader == member.name or view.leader not in view.addresses or view.epoch <= later_than:
-            raise UnavailableError(member.trouble or "the cluster has no leader just now; try again")
+            raise UnavailableError(member.trouble or "no leader can be reached just now; try again")
         if not self._remote or self._remote.epoch != view.epoch:  # The old channel goes with its last call.
-            self._remote = _Remote(view.epoch, self.peers.channel(view.addresses[view.leader], grpc.aio))
+            self._remote = _Remote(view.epoch, self.peers.channel(view.addresses[view.leader]))
         return self._remote
 
 
@@ -106,15 +106,18 @@ class MemberHandlers(Handlers):
         if self._router.peers.is_credential(metadata.get(CREDENTIAL_KEY, "")):
             call.peer, later_than = metadata[_PEER_KEY], int(metadata[_EPOCH_KEY])
         self._guard.admit(call)
-        leader = await self._router.leader(needs_majority=policy.needs_majority, later_than=later_than)
-        if isinstance(leader, _Remote):
+        forwarded = ForwardedWrite(call)
+        while isinstance(leader := await self._router.leader(policy.needs_majority, later_than), _Remote):
             passed_on = (
                 *self._router.peers.metadata,
                 ("authorization", metadata["authorization"]),
                 (_PEER_KEY, call.peer),
                 (_EPOCH_KEY, str(leader.epoch)),
             )
-            return await forwarding.forward(call, leader.channel, passed_on)
+            try:
+                return await forwarded.send(leader.channel, passed_on)
+            except NotSentError:
+                later_than = leader.epoch
         is_brief = policy.queue is not Queue.UPKEEP
         leader.writes_in_hand += is_brief
         try:
@@ -123,7 +126,7 @@ class MemberHandlers(Handlers):
             leader.writes_in_hand -= is_brief
 
     async def _read(self, call: ServerCall) -> bytes | None:
-        data = await super()._read(call)
+        data = call.unread.pop(0) if call.unread else await super()._read(call)
         if data is not None and not self._router.may_read():  # It may have come long after its call began.
             await self._router.wait_for_lease()
         return data
