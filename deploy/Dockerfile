@@ -5,7 +5,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY client client
 COPY server server
 COPY tools tools
-RUN python -m venv /opt/veildex && /opt/veildex/bin/pip install --no-cache-dir '.[server]'
+RUN python -m venv /opt/veildex && /opt/veildex/bin/pip install --no-cache-dir '.[cluster]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/veildex /opt/veildex

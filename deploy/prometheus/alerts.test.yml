@@ -59,7 +59,7 @@ tests:
           - exp_labels: {severity: critical, gallery: staff}
             exp_annotations:
               summary: A gallery fails its checksums and is refused.
-              runbook: Run veildex check, test the disk, and restore the latest backup into a new folder.
+              runbook: Test the disk. A cluster's member fetches the files again. Otherwise run veildex check, and restore the latest backup into a new folder.
   - interval: 1m
     input_series:
       - {series: 'veildex_gallery_damaged{gallery="staff"}', values: 0x40}
@@ -158,7 +158,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: A commit takes over half a second on average.
-              runbook: Unless a bulk load is running, the disk is slow to sync. Check it, and what shares it.
+              runbook: Unless a bulk load is running, the disk is slow to sync. Check it, and what shares it. In a cluster, check every member's and etcd's.
   - interval: 1m
     input_series:
       - {series: 'veildex_commit_duration_seconds_sum', values: 0+1x40}
@@ -283,7 +283,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: The one thread that takes every call has little time left.
-              runbook: More cores will not help. Send probes in batches or on streams, or split the galleries among servers.
+              runbook: More cores will not help. Send probes in batches or on streams, spread clients over a cluster's members, or split the galleries among servers.
   - interval: 1m
     input_series:
       - {series: 'veildex_event_loop_cpu_seconds_total', values: 0+30x40}
@@ -297,9 +297,132 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: A failure of the disk has stopped all writes. Searches go on.
+              summary: A failure of the disk has stopped all writes to this server's folder.
               runbook: Read the kernel's log and mend the disk, then restart the server.
   - interval: 1m
     input_series:
       - {series: 'veildex_writes_stopped', values: 0x40}
     alert_rule_test: [{alertname: VeildexWritesStopped, eval_time: 30m}]
+  - interval: 1m
+    input_series:
+      - {series: 'veildex_cluster_quorum{instance="a",pod="a"}', values: 0x40}
+      - {series: 'veildex_cluster_quorum{instance="b",pod="b"}', values: 0x40}
+    alert_rule_test:
+      - alertname: VeildexNoQuorum
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: The cluster has no leader with a majority, and refuses writes.
+              runbook: Mend etcd if VeildexEtcdUnusable fires too. Otherwise start the members that are away. Those that run log what they wait for.
+  - interval: 1m # One member is cut off.
+    input_series:
+      - {series: 'veildex_cluster_quorum{instance="a",pod="a"}', values: 1x40}
+      - {series: 'veildex_cluster_quorum{instance="b",pod="b"}', values: 0x40}
+    alert_rule_test: [{alertname: VeildexNoQuorum, eval_time: 30m}]
+  - interval: 1m # An election.
+    input_series:
+      - {series: 'veildex_cluster_quorum{instance="a",pod="a"}', values: 1x29 0 1x9}
+      - {series: 'veildex_cluster_quorum{instance="b",pod="b"}', values: 1x29 0 1x9}
+    alert_rule_test: [{alertname: VeildexNoQuorum, eval_time: 30m}]
+  - interval: 1m
+    input_series:
+      - {series: 'veildex_cluster_members{instance="a",pod="a"}', values: 3x40}
+      - {series: 'veildex_cluster_members{instance="b",pod="b"}', values: 3x40}
+      - {series: 'veildex_cluster_members_current{instance="a",pod="a"}', values: 2x40}
+      - {series: 'veildex_cluster_members_current{instance="b",pod="b"}', values: 2x40}
+      - {series: 'veildex_cluster_etcd_up{instance="a",pod="a"}', values: 1x40}
+      - {series: 'veildex_cluster_etcd_up{instance="b",pod="b"}', values: 1x40}
+    alert_rule_test:
+      - alertname: VeildexMemberAway
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A member is not running, or lacks the last write.
+              runbook: Run veildex cluster status, which names it. Start it, from an empty folder if its own is lost, or remove it.
+  - interval: 1m # A restart, and a member whose view is old.
+    input_series:
+      - {series: 'veildex_cluster_members{instance="a",pod="a"}', values: 3x40}
+      - {series: 'veildex_cluster_members{instance="b",pod="b"}', values: 3x40}
+      - {series: 'veildex_cluster_members_current{instance="a",pod="a"}', values: 3x27 2x2 3x9}
+      - {series: 'veildex_cluster_members_current{instance="b",pod="b"}', values: 2x40}
+      - {series: 'veildex_cluster_etcd_up{instance="a",pod="a"}', values: 1x40}
+      - {series: 'veildex_cluster_etcd_up{instance="b",pod="b"}', values: 0x40}
+    alert_rule_test: [{alertname: VeildexMemberAway, eval_time: 30m}]
+  - interval: 1m
+    input_series:
+      - {series: 'veildex_cluster_lag_seconds{instance="a",pod="a"}', values: 0x40}
+      - {series: 'veildex_cluster_lag_seconds{instance="b",pod="b"}', values: 0+60x40}
+    alert_rule_test:
+      - alertname: VeildexMemberLagging
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b, pod: b}
+            exp_annotations:
+              summary: A member has not been sure for over a minute that it has every write.
+              runbook: It refuses calls once --stale-reads-s has passed. Unless it is catching up, check its disk, and its way to the leader and etcd.
+  - interval: 1m
+    input_series:
+      - {series: 'veildex_cluster_lag_seconds{instance="a",pod="a"}', values: 0x40}
+      - {series: 'veildex_cluster_lag_seconds{instance="b",pod="b"}', values: 3x40}
+    alert_rule_test: [{alertname: VeildexMemberLagging, eval_time: 30m}]
+  - interval: 1m
+    input_series:
+      - {series: 'veildex_cluster_etcd_up{instance="a",pod="a"}', values: 1x40}
+      - {series: 'veildex_cluster_etcd_up{instance="b",pod="b"}', values: 0x40}
+    alert_rule_test:
+      - alertname: VeildexEtcdUnusable
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b, pod: b}
+            exp_annotations:
+              summary: A member cannot reach etcd, or etcd does not know its cluster.
+              runbook: Its log has the cause. Run etcdctl endpoint health and etcdctl alarm list, and check the certificates.
+  - interval: 1m
+    input_series:
+      - {series: 'veildex_cluster_etcd_up{instance="a",pod="a"}', values: 1x40}
+      - {series: 'veildex_cluster_etcd_up{instance="b",pod="b"}', values: 1x29 0 1x9}
+    alert_rule_test: [{alertname: VeildexEtcdUnusable, eval_time: 30m}]
+  - interval: 1m
+    input_series:
+      - {series: 'veildex_cluster_leader_changes_total{instance="a",pod="a"}', values: 0+1x40}
+      - {series: 'veildex_cluster_leader_changes_total{instance="b",pod="b"}', values: 0+1x40}
+    alert_rule_test:
+      - alertname: VeildexLeaderFlapping
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The leader has changed over four times in 15 minutes.
+              runbook: Each former leader logs why it ceased to lead. Look for a slow disk under etcd, a starved CPU or a lossy network.
+  - interval: 1m # A rolling restart.
+    input_series:
+      - {series: 'veildex_cluster_leader_changes_total{instance="a",pod="a"}', values: 7x20 8 9 10x17}
+      - {series: 'veildex_cluster_leader_changes_total{instance="b",pod="b"}', values: 7x20 0 1 2x17}
+    alert_rule_test: [{alertname: VeildexLeaderFlapping, eval_time: 30m}]
+  - interval: 1m
+    input_series:
+      - {series: 'veildex_cluster_erasure_owed_seconds{instance="a",pod="a"}', values: 3000+60x40}
+      - {series: 'veildex_cluster_erasure_owed_seconds{instance="b",pod="b"}', values: 3000+60x40}
+      - {series: 'veildex_cluster_etcd_up{instance="a",pod="a"}', values: 1x40}
+      - {series: 'veildex_cluster_etcd_up{instance="b",pod="b"}', values: 1x40}
+      - {series: 'veildex_erasure_deadline_seconds{instance="a",pod="a"}', values: 3600x40}
+      - {series: 'veildex_erasure_deadline_seconds{instance="b",pod="b"}', values: 3600x40}
+    alert_rule_test:
+      - alertname: VeildexErasureMissed
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: Deleted data is still on an absent member's disk after its deadline.
+              runbook: Run veildex purge, which names the member. Start it, and it erases. Otherwise remove it and destroy its disk.
+  - interval: 1m # Within the deadline, and a member whose view is old.
+    input_series:
+      - {series: 'veildex_cluster_erasure_owed_seconds{instance="a",pod="a"}', values: 0+60x40}
+      - {series: 'veildex_cluster_erasure_owed_seconds{instance="b",pod="b"}', values: 3000+60x40}
+      - {series: 'veildex_cluster_etcd_up{instance="a",pod="a"}', values: 1x40}
+      - {series: 'veildex_cluster_etcd_up{instance="b",pod="b"}', values: 0x40}
+      - {series: 'veildex_erasure_deadline_seconds{instance="a",pod="a"}', values: 3600x40}
+      - {series: 'veildex_erasure_deadline_seconds{instance="b",pod="b"}', values: 3600x40}
+    alert_rule_test: [{alertname: VeildexErasureMissed, eval_time: 30m}]

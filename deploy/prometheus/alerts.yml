@@ -20,7 +20,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A gallery fails its checksums and is refused.
-          runbook: Run veildex check, test the disk, and restore the latest backup into a new folder.
+          runbook: Test the disk. A cluster's member fetches the files again. Otherwise run veildex check, and restore the latest backup into a new folder.
       - alert: VeildexErrors
         expr: >-
           sum by (instance) (rate(veildex_request_duration_seconds_count{code=~"INTERNAL|DATA_LOSS"}[5m])
@@ -52,12 +52,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The one thread that takes every call has little time left.
-          runbook: More cores will not help. Send probes in batches or on streams, or split the galleries among servers.
+          runbook: More cores will not help. Send probes in batches or on streams, spread clients over a cluster's members, or split the galleries among servers.
       - alert: VeildexWritesStopped
         expr: veildex_writes_stopped > 0
         labels: {severity: critical}
         annotations:
-          summary: A failure of the disk has stopped all writes. Searches go on.
+          summary: A failure of the disk has stopped all writes to this server's folder.
           runbook: Read the kernel's log and mend the disk, then restart the server.
       - alert: VeildexAccessRefused
         expr: rate(veildex_refused_calls_total{reason=~"unauthenticated|forbidden|rate_limit"}[5m]) > 0.5
@@ -80,7 +80,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A commit takes over half a second on average.
-          runbook: Unless a bulk load is running, the disk is slow to sync. Check it, and what shares it.
+          runbook: Unless a bulk load is running, the disk is slow to sync. Check it, and what shares it. In a cluster, check every member's and etcd's.
       - alert: VeildexDiskLow
         expr: veildex_disk_free_bytes / veildex_disk_size_bytes < 0.15
         for: 5m
@@ -135,3 +135,53 @@ groups:
         annotations:
           summary: The certificate's files have changed and cannot be used.
           runbook: The log says why. The old certificate serves until they are fixed.
+  # A single server has none of these series. What holds for the whole cluster fires once, so the members of
+  # two clusters must differ in another label than instance and pod, as they do under a ServiceMonitor.
+  # A member that is cut off from etcd reports what it last saw: the factor etcd_up leaves it out.
+  - name: veildex-cluster
+    rules:
+      - alert: VeildexNoQuorum
+        expr: max without (instance, pod) (veildex_cluster_quorum) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The cluster has no leader with a majority, and refuses writes.
+          runbook: Mend etcd if VeildexEtcdUnusable fires too. Otherwise start the members that are away. Those that run log what they wait for.
+      - alert: VeildexMemberAway
+        expr: >-
+          max without (instance, pod)
+          ((veildex_cluster_members - veildex_cluster_members_current) * veildex_cluster_etcd_up) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A member is not running, or lacks the last write.
+          runbook: Run veildex cluster status, which names it. Start it, from an empty folder if its own is lost, or remove it.
+      - alert: VeildexMemberLagging
+        expr: veildex_cluster_lag_seconds > 60
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A member has not been sure for over a minute that it has every write.
+          runbook: It refuses calls once --stale-reads-s has passed. Unless it is catching up, check its disk, and its way to the leader and etcd.
+      - alert: VeildexEtcdUnusable
+        expr: veildex_cluster_etcd_up == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A member cannot reach etcd, or etcd does not know its cluster.
+          runbook: Its log has the cause. Run etcdctl endpoint health and etcdctl alarm list, and check the certificates.
+      - alert: VeildexLeaderFlapping
+        expr: max without (instance, pod) (increase(veildex_cluster_leader_changes_total[15m])) > 4
+        labels: {severity: warning}
+        annotations:
+          summary: The leader has changed over four times in 15 minutes.
+          runbook: Each former leader logs why it ceased to lead. Look for a slow disk under etcd, a starved CPU or a lossy network.
+      - alert: VeildexErasureMissed
+        expr: >-
+          max without (instance, pod)
+          (veildex_cluster_erasure_owed_seconds * veildex_cluster_etcd_up / veildex_erasure_deadline_seconds) > 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Deleted data is still on an absent member's disk after its deadline.
+          runbook: Run veildex purge, which names the member. Start it, and it erases. Otherwise remove it and destroy its disk.

@@ -14,3 +14,13 @@ metrics:
   namespace: monitoring # Metrics need no token and name the galleries, so only this may reach them.
   serviceMonitor: false # needs the Prometheus operator
   labels: {} # by which your Prometheus selects ServiceMonitors
+cluster: # Members that each hold all the data, in place of one server. See docs/cluster.md.
+  enabled: false # The certificate in tls.secret must then also name *.RELEASE-members.NAMESPACE.svc.
+  members: 3 # When you lower it, run `veildex cluster remove` on each member that goes, one at a time.
+  name: "" # in etcd, which may keep several; NAMESPACE.RELEASE if empty
+  secret: veildex-cluster # has the key `secret`: 32 bytes or more, as from `openssl rand -hex 32`
+  topologyKey: kubernetes.io/hostname # No two members share a value of this node label. Empty allows it.
+  etcd: # Your own, with auto-compaction on: every commit writes to it.
+    urls: [] # such as [https://etcd-0.etcd:2379, https://etcd-1.etcd:2379, https://etcd-2.etcd:2379]
+    secret: veildex-etcd # has ca.crt, which signs etcd's certificates
+    mutual: true # Show etcd the tls.crt and tls.key of that secret.
