@@ -17,7 +17,7 @@ from veildex_tools import cli
 PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
 ADDRESS = "127.0.0.1:7443"
 # These serve, run for minutes, or need another machine. Their options are checked here, and they have tests.
-NOT_RUN = re.compile(r"veildex (serve|demo|bench|evaluate)|\.example|--scheduler")
+NOT_RUN = re.compile(r"veildex (serve|demo|bench|evaluate|cluster)|\.example|--scheduler")
 KEY = veildex.Key(bytes(32))
 FACES = np.random.default_rng(0).standard_normal((700, 512))
 IMAGES = FACES[[699, 699]] + 0.5 * np.random.default_rng(1).standard_normal((2, 512))

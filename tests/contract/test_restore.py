@@ -17,8 +17,11 @@ OLD, NEW = external(name="old"), external(name="new")
 @pytest.fixture
 def site(client, request, tmp_path, random):
     """A gallery of twelve with two templates each, and its backup."""
-    remote = "grpc" in request.node.name
-    log = request.getfixturevalue("shared_server").data if remote else tmp_path / "data"
+    log = tmp_path / "data"
+    if "grpc" in request.node.name:
+        log = request.getfixturevalue("shared_server").data
+    elif "follower" in request.node.name:
+        log = request.getfixturevalue("shared_cluster").leader().data
     gallery, faces = client.create_gallery("staff", OLD, threshold=60), random_templates(random, 24, OLD)
     gallery.enrol(ids(12) * 2, faces)
     gallery.suspend("s11")

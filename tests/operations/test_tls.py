@@ -113,7 +113,7 @@ def test_https_health_follows_the_certificate_and_waits_for_no_silent_client(tmp
 
     old, new, serving = Authority(tmp_path, "old"), Authority(tmp_path, "new"), [False, True]
     certificate = Certificate(*old.issue("server"), None)
-    monitor = Monitor("127.0.0.1:0", certificate, CollectorRegistry(), serving.pop)
+    monitor = Monitor("127.0.0.1:0", certificate, CollectorRegistry(), {"/healthz": serving.pop})
     with closing(monitor), socket.create_connection(monitor.server_address):
         assert status(old) == 200
         new.issue("server")
