@@ -191,7 +191,7 @@ BAD = [
     (spoilt(2, 5, "inf"), "row 4, column 'e5': expected a finite number"),
     (spoilt(1, 0, ""), "row 3, column 'subject': expected a subject"),
     (CLEAN.replace('"', ""), "row 4: expected 13 columns, received 14"),
-    (LABELLED["pandas index"].replace(",0,", ",,", 1), "missing or repeated at '1'"),
+    (LABELLED["pandas index"].replace(",0,", ",,", 1), "where the values start.*--embedding-columns"),
     (CLEAN.replace("e5", "x"), "missing or repeated at 'e6'"),
     ("a" + "," * 12 + "\n" + delimited(ROWS), "row 1, column 2: expected a number"),
     (delimited([["a", "None"], *PAIRS]), "row 1, column 2: expected a number"),
@@ -213,7 +213,7 @@ BAD = [
     ("", "at least one row"),
     (CLEAN + delimited([["Total", *X.sum(0)]]), "row 5: 'Total' looks like"),
     (CLEAN.splitlines()[0], "it has no rows"),
-    (f"a,{X[0].tolist()}", "row 1, column 2: a list runs over several columns"),
+    (f"a,{X[0].tolist()}", "row 1: a list runs over several columns"),
 ]
 
 

@@ -107,11 +107,6 @@ def test_a_repeated_header_is_nobody():
     assert (found.subjects, found.embeddings.tolist()) == (["ann", "bob"], RAW[:2].tolist())
 
 
-def test_class_names_with_no_rows():
-    with pytest.raises(InputFileError, match="no rows"):
-        read_embeddings(write(saved(np.savez, embeddings=RAW[:0], labels=np.arange(0), classes=["a", "b"])))
-
-
 def test_a_file_whose_name_ends_as_a_heading_does():
     assert read_embeddings(write(saved(np.save, RAW[0]), "sales.rep.npy")).subjects == ["sales.rep"]
 

@@ -91,12 +91,8 @@ READ = {
         FOUR,
     ),
     "wrapped rows": ({"version": 2, "rows": ROWS}, FOUR),
-    "pandas JSON": (FRAME.to_json(), FOUR),
     "pandas split": (FRAME.to_json(orient="split"), FOUR),
-    "pandas by index": (FRAME.to_json(orient="index"), FOUR),
     "names under a number": (delimited([range(9), *([*v, n] for n, v in PAIRS)]), FOUR),
-    "class names": (saved(np.savez, embeddings=X, labels=[1, 1, 0, 0], class_names=["bob", "ann"]), TWO),
-    "class names in JSON": ({"embeddings": V, "labels": [1, 1, 2, 2], "classes": ["ann", "bob"]}, TWO),
     "one or several by name": (saved(np.savez, ann=X[:2], bob=X[2], cy=X[3]), ["ann", "ann", "bob", "cy"]),
     "colon and commas": (lines("{}:{}\n", ","), FOUR),
     "colon and spaces": (lines("{}: {}\n", " "), FOUR),
@@ -110,6 +106,7 @@ READ = {
         delimited([["name", "encoding"], *([n, list(np.array(both))] for n, both in HALVES)]),
         TWO,
     ),
+    "HDF5 compound": (hdf5({"faces": np.array(PAIRS, [("name", "S3"), ("vector", float, 8)])}), FOUR),
     "HDF5": (hdf5({"faces/embeddings": X, "faces/names": FOUR}), FOUR),
     "workbook": (workbook(notes=[["Made in", 2024]], faces=[[], HEADER, *ROWS], empty=[]), FOUR),
     "numbers as ids in a workbook": (
@@ -161,6 +158,8 @@ ASKED = {
         {"subject_column": "8"},
         ["7", "8", "9", "10"],
     ),
+    "pandas JSON": (FRAME.to_json(), "either level", {"embeddings_in": "columns"}, FOUR),
+    "pandas by index": (FRAME.to_json(orient="index"), "either level", {"subjects_from": "keys"}, FOUR),
     "keys both ways": (pd.DataFrame(X).to_json(), "either level", {"embeddings_in": "columns"}, None),
     "HDF5 groups": (hdf5({f"{n}/embedding": v for n, v in PAIRS}), "ann", {"subjects_from": "keys"}, FOUR),
     "two sheets": (
@@ -178,6 +177,29 @@ def test_asked(layout):
     with pytest.raises(InputFileError, match=f"{cause}.*--{next(iter(option)).replace('_', '-')}"):
         read(content)
     assert read(content, **option) == (subjects, V)
+
+
+@pytest.mark.parametrize(
+    "save", [lambda members: saved(np.savez, **members), json.dumps], ids=["npz", "JSON"]
+)
+def test_labels_that_index_class_names(save):
+    content = save({"embeddings": V, "labels": [1, 1, 0, 0], "class_names": ["bob", "ann"]})
+    with pytest.raises(InputFileError, match=r"class_names.*--labels"):
+        read(content)
+    assert read(content, labels=write("\n".join(TWO), "names.txt")) == (TWO, V)
+    assert read(content, subject_column="labels") == (["1", "1", "0", "0"], V)
+
+
+@pytest.mark.parametrize(
+    "save", [json.dumps, lambda rows: "\n".join(map(json.dumps, rows))], ids=["JSON", "lines"]
+)
+def test_a_key_that_first_appears_late(save):
+    records = [{"name": f"p{row}", "embedding": [row + 0.5, 1.5]} for row in range(1500)]
+    records[-1] |= {"site": "north", "desk": 7}
+    found = read_embeddings(write(save(records)), group_columns="site", attribute_columns="desk")
+    assert (found.groups, found.attributes) == ([[]] * 1499 + [["north"]], [{}] * 1499 + [{"desk": "7"}])
+    with pytest.raises(InputFileError, match="--group-column names 'sight'"):
+        read_embeddings("input", group_columns="sight")
 
 
 def test_probes_need_no_certain_subject():

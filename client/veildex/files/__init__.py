@@ -1,18 +1,10 @@
 """Read users' files of embeddings, templates and labels, and write our own file of templates.
 
-Each format's module gives its records as a `Table`. For all of them alike, `columns` decides what each
-column is for and `values` makes a `Batch`. `reader` joins those steps.
-A file library is imported only when a file needs it.
+A library parses each format, `records` unwraps what is nested, and the result is a `Table`. For all formats
+alike, `columns` decides what each column is for and `values` makes a `Batch`. `reader` joins those steps.
 """
 
 from veildex.files.layout import Batch, Layout
 from veildex.files.reader import Embeddings, read_batches, read_embeddings, read_subjects
 
-__all__ = [
-    "Batch",
-    "Embeddings",
-    "Layout",
-    "read_batches",
-    "read_embeddings",
-    "read_subjects",
-]
+__all__ = ["Batch", "Embeddings", "Layout", "read_batches", "read_embeddings", "read_subjects"]

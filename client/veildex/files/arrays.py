@@ -1,220 +1,227 @@
-"""NumPy files, raw bytes and any named arrays, a slice at a time. Mapped pages would count as memory."""
-
-from __future__ import annotations  # Else the nested functions evaluate theirs again for each file.
+"""NumPy, HDF5 and MATLAB files as named arrays, read a slice at a time."""
 
 import io
 import math
-import zipfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Iterator
+from functools import cached_property
+from importlib import import_module
+from pathlib import PurePosixPath
 from typing import IO, Any
+from zipfile import ZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
 from veildex import limits
 from veildex.errors import InputFileError
-from veildex.files.headings import is_detail, means, names_values, refuse_if_a_name
+from veildex.files.headings import is_field, means
 from veildex.files.layout import Layout
-from veildex.files.sources import PICKLE_ADVICE
-from veildex.files.table import Table, batch_rows, check_shape, parallel_columns, record_tables
+from veildex.files.records import find_holders, names_values, only_holder, parallel_columns
+from veildex.files.sources import PICKLE_ADVICE, Source
+from veildex.files.table import Record, Table, batch_rows, check_shape, record_tables
 
-_ITEM_BYTES_MAX = 16 * limits.DIMENSION_MAX
-_HEADER_BYTES_MAX = 1 << 20  # room for a named field for each value
+_MATLAB_OBJECT = "is an object that only MATLAB reads; save cellstr(labels) and a numeric matrix in its place"
 
 
-@dataclass(frozen=True)
 class Stored:
-    """An array that is still in its file. Slices are asked for in order."""
+    """An array, which may still be in its file, with no axis of length 1. Slices are asked for in order."""
 
-    shape: tuple[int, ...]  # with no axis of length 1
-    dtype: np.dtype[Any]
-    rows: Callable[[slice], Any]
-    columns: Callable[[slice], Any]  # the rows of its transpose
-    group: str = ""  # in HDF5, where it may be named after the subject
-
-    @classmethod
-    def of(cls, shape: tuple[int, ...], dtype: np.dtype[Any], load: Callable[[], NDArray[Any]]) -> Stored:
-        whole = cache(lambda: np.atleast_1d(load().squeeze()))
-        return cls(squeezed(shape), dtype, lambda part: whole()[part], lambda part: whole().T[part])
+    def __init__(self, data: Any, *, transposed: bool = False) -> None:
+        self.data, self.dtype, self.transposed = data, data.dtype, transposed
+        axes = [axis for axis, length in enumerate(data.shape) if length != 1] or [0]
+        self._axes = axes[::-1] if transposed else axes
+        self.shape: tuple[int, ...] = tuple(data.shape[axis] for axis in self._axes)
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, part: slice) -> Any:
-        return self.rows(part)
-
-    def transposed(self) -> Stored:
-        return Stored(self.shape[::-1], self.dtype, self.columns, self.rows)
-
-    def as_matrix(self) -> Stored:
-        if len(self.shape) > 1 or self.dtype.kind not in "biuf":
-            return self
-        return replace(self, shape=(1, *self.shape), rows=lambda _: self[0 : len(self)][None])
+    def __getitem__(self, rows: slice) -> Any:
+        block = self.data[(*[slice(None)] * self._axes[0], rows)]
+        return (block.T if self.transposed else block).reshape(-1, *self.shape[1:])
 
 
-def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(length for length in shape if length != 1) or (1,)
+class _NpyStream:
+    """An `.npy` array in C order. `numpy.load` would read all of one that is in an archive or a pipe."""
+
+    def __init__(self, file: str, stream: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self.file, self.stream, self.shape, self.dtype = file, stream, shape, dtype
+
+    def __getitem__(self, index: tuple[slice, ...]) -> NDArray[Any]:
+        axis, rows = len(index) - 1, index[-1]
+        if math.prod(self.shape[:axis]) == 1:
+            shape = (rows.stop - rows.start, *self.shape[axis + 1 :])
+            return self._read(shape, is_last=rows.stop == self.shape[axis])
+        if not (isinstance(self.stream, io.BufferedReader) and self.stream.seekable()):
+            return self._whole[index]
+        start = self.stream.tell()
+        mapped = np.memmap(self.stream, self.dtype, "r", start, self.shape)  # Anew, so that pages are freed.
+        self.stream.seek(start)
+        return np.array(mapped[index])
+
+    @cached_property
+    def _whole(self) -> NDArray[Any]:
+        return self._read(self.shape, is_last=True)
+
+    def _read(self, shape: tuple[int, ...], is_last: bool) -> NDArray[Any]:
+        data = np.empty(_loadable(self.file, math.prod(shape) * self.dtype.itemsize), np.uint8)
+        if self.stream.readinto(data) < data.size:
+            raise InputFileError(f"{self.file} is cut short: its header declares the shape {self.shape}")
+        if is_last and self.stream.read(1):
+            raise InputFileError(f"{self.file} goes on after its first array; save one array to a file")
+        return data.view(self.dtype).reshape(shape)
 
 
-def check_loadable(file: str, size_bytes: int) -> None:
+def _loadable(file: str, size_bytes: int) -> int:
     limits.within(f"{file}: the bytes of an array that is loaded whole", size_bytes, 0, 2 << 30)
+    return size_bytes
 
 
-def _stored_npy(file: str, stream: IO[bytes]) -> Stored:
+def _npy_array(file: str, stream: IO[bytes]) -> Stored:
     npy = np.lib.format
     version = npy.read_magic(stream)
     read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-    declared, fortran, dtype = read_header(stream, max_header_size=_HEADER_BYTES_MAX)
+    shape, fortran, dtype = read_header(stream, max_header_size=1 << 20)  # Room for a field for each value.
     if dtype.hasobject:
         raise InputFileError(f"{file} {PICKLE_ADVICE}")
     if version == (3, 0) and dtype.names:  # It differs from version 2 only in having UTF-8 for Latin-1.
         dtype.names = tuple(name.encode("latin-1").decode() for name in dtype.names)
-    limits.within(f"{file}: the bytes of an item", dtype.itemsize, 1, _ITEM_BYTES_MAX)
-    shape = squeezed(declared[::-1] if fortran else declared)
-    width = math.prod(shape[1:])
-
-    def read(count: int) -> NDArray[Any]:
-        check_loadable(file, count * dtype.itemsize)
-        data = np.empty(count * dtype.itemsize, np.uint8)
-        if stream.readinto(data) < data.size:  # type: ignore[attr-defined]
-            raise InputFileError(f"{file} is cut short: its header declares the shape {declared}")
-        return data.view(dtype)
-
-    def rows(part: slice) -> NDArray[Any]:
-        values = read((part.stop - part.start) * width).reshape(-1, *shape[1:])
-        if part.stop == shape[0] and stream.read(1):
-            raise InputFileError(f"{file} goes on after its first array; save one array to a file")
-        return values
-
-    whole = cache(lambda: rows(slice(0, shape[0])))
-    origin = stream.tell() if stream.seekable() and isinstance(stream, io.BufferedReader) else None
-
-    def columns(part: slice) -> NDArray[Any]:
-        if origin is None or len(shape) != 2:
-            return whole().T[part]
-        pieces = []
-        for row in range(shape[0]):
-            stream.seek(origin + (row * width + part.start) * dtype.itemsize)
-            pieces.append(read(part.stop - part.start))
-        return np.array(pieces).T
-
-    stored = Stored(shape, dtype, rows, columns)
-    return stored.transposed() if fortran else stored
+    limits.within(f"{file}: the bytes of an item", dtype.itemsize, 1, 16 * limits.DIMENSION_MAX)
+    stored_shape = shape[::-1] if fortran else shape or (1,)
+    return Stored(_NpyStream(file, stream, stored_shape, dtype), transposed=fortran)
 
 
-def npy_tables(file: str, stream: IO[bytes], layout: Layout) -> Iterator[Table]:
-    stored = _stored_npy(file, stream)
-    if not (fields := stored.dtype.names):
-        yield from array_tables(file, {"": stored}, layout)
-        return
-    for part in _slices(file, len(stored), stored.dtype.itemsize // 16):
-        records = stored[part]
-        yield Table(file, fields, range(part.start + 1, part.stop + 1), [records[name] for name in fields])
+def _npz_arrays(file: str, archive: ZipFile) -> Iterator[tuple[str, Stored]]:
+    for name in archive.namelist():
+        if not name.endswith(".npy"):
+            advice = "is a zip archive or a document; unpack it, or save its table as CSV"
+            raise InputFileError(f"{file} {PICKLE_ADVICE if name.endswith('.pkl') else advice}")
+        yield name.removesuffix(".npy"), _npy_array(file, archive.open(name))
 
 
-def npz_tables(file: str, archive: zipfile.ZipFile, layout: Layout) -> Iterator[Table]:
-    names = archive.namelist()
-    if any(name.endswith(".pkl") for name in names):
-        raise InputFileError(f"{file} {PICKLE_ADVICE}")
-    if not all(name.endswith(".npy") for name in names):
-        raise InputFileError(f"{file} is a zip archive or a document; unpack it, or save its table as CSV")
-    arrays = {name.removesuffix(".npy"): _stored_npy(file, archive.open(name)) for name in names}
-    return array_tables(file, arrays, layout)
+def _mat5_arrays(variables: Record) -> Iterator[tuple[str, Stored]]:
+    """The fields of a struct count as variables."""
+    for name, value in variables.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):  # An array of structs.
+            value = {field: [item[field] for item in value] for field in value[0]}
+        if isinstance(value, dict):
+            yield from _mat5_arrays(value)
+        elif not name.startswith("__"):
+            array = np.fromiter(value, object) if isinstance(value, list) else np.atleast_1d(value)
+            yield name, Stored(np.strings.rstrip(array, " ") if array.dtype.kind == "U" else array)
 
 
-def array_tables(
-    file: str, arrays: dict[str, Stored], layout: Layout, *, matlab: bool = False
-) -> Iterator[Table]:
+def _hdf5_arrays(file: str, root: Any, layout: Layout, matlab: bool) -> list[tuple[str, Stored]]:
+    """Each array by its own name or, where there is a group for each subject, by its group's."""
+    paths = list[str]()
+    root.visit(paths.append)
+    if any("pandas_type" in root[path].attrs for path in paths):
+        raise InputFileError(f"{file} is a pandas store; use pandas.read_hdf, then to_parquet")
+    arrays = [PurePosixPath(path) for path in paths if hasattr(root[path], "shape") and path[0] != "#"]
+    groups = sorted({path.parent.name for path in arrays} - {""})
+    by_group = layout.subjects_from == "keys" and not all(map(is_field, groups))
+    if len(groups) > 1 and not (by_group or matlab or all(map(is_field, groups))):
+        raise InputFileError(f"{file} has the groups {groups[:8]}; for subjects, give --subjects-from keys")
+    names = [(by_group and path.parent.name) or path.name for path in arrays]
+    return [
+        (name, _hdf5_array(file, root[str(path)], matlab)) for name, path in zip(names, arrays, strict=True)
+    ]
+
+
+def _hdf5_array(file: str, data: Any, matlab: bool) -> Stored:
+    """MATLAB v7.3 is HDF5 with every array transposed, text as UTF-16 units and cells as references."""
+    if data.external or data.is_virtual:
+        raise InputFileError(f"{file}: {data.name!r} is kept in another file; save it again in one")
+    if "MATLAB_object_decode" in data.attrs:
+        raise InputFileError(f"{file}: {data.name!r} {_MATLAB_OBJECT}")
+    if data.attrs.get("MATLAB_empty"):
+        return Stored(np.array([None]))
+    is_text = data.attrs.get("MATLAB_class") in (b"char", "char")
+    if not is_text and not (matlab and data.dtype == object):
+        return Stored(data if data.shape else np.atleast_1d(data[()]), transposed=matlab)
+    _loadable(file, data.nbytes)
+    if is_text:
+        rows = [row.astype("<u2").tobytes().decode("utf-16-le").rstrip(" ") for row in data[()].T]
+        return Stored(np.array(rows))
+    cells = (_hdf5_array(file, data.file[reference], matlab=True) for reference in data[()].flat)
+    return Stored(
+        np.fromiter((cell[0 : len(cell)][0 if cell.shape == (1,) else ...] for cell in cells), object)
+    )
+
+
+def array_tables(source: Source, layout: Layout) -> Iterator[Table]:
+    file, stream, matlab = source.file, source.stream, source.format.startswith("mat")
+    if source.format == "npy":
+        yield from _tables(file, [("", _npy_array(file, stream))], layout, matlab)
+    elif source.format == "zip":
+        yield from _tables(file, list(_npz_arrays(file, ZipFile(stream))), layout, matlab)
+    elif source.format == "mat5":
+        for name, shape, kind in import_module("scipy.io").whosmat(stream):
+            if kind == "opaque":
+                raise InputFileError(f"{file}: {name!r} {_MATLAB_OBJECT}")
+            _loadable(file, 4 * math.prod(shape))
+        variables = import_module("scipy.io").loadmat(stream, simplify_cells=True)
+        yield from _tables(file, list(_mat5_arrays(variables)), layout, matlab)
+    else:
+        with import_module("h5py").File(stream) as root:
+            yield from _tables(file, _hdf5_arrays(file, root, layout, matlab), layout, matlab)
+
+
+def _tables(file: str, named: list[tuple[str, Stored]], layout: Layout, matlab: bool) -> Iterator[Table]:
     """A matrix with columns beside it, or embeddings under each subject's name."""
-    if layout.subjects_from == "keys" or _are_named_after_subjects(arrays, layout):
-        yield from record_tables(file, enumerate(_keyed_records(file, arrays), 1))
+    arrays = dict(named)
+    holders = [name for name in arrays if names_values(name, layout) and not name.istitle()]
+    holders = holders or [name for name in arrays if arrays[name].dtype.names] or find_holders(arrays, layout)
+    # Matrices alone could as well be `train` and `test`.
+    has_vectors = 1 < len(holders) == len(named) and any(len(each.shape) == 1 for each in arrays.values())
+    if layout.subjects_from == "keys" or (has_vectors and not any(map(is_field, arrays))):
+        matrices = ((key, _as_rows(array)) for key, array in named)
+        blocks = ((key, matrix[rows]) for key, matrix in matrices for rows in _slices(file, matrix))
+        records = ({"key": key, "embedding": row} for key, block in blocks for row in block)
+        yield from record_tables(file, enumerate(records, 1))
         return
-    main = _main_array(file, arrays, layout)
-    matrix = arrays[main] if layout.details_only else _oriented(file, arrays, main, layout, matlab)
-    if len(matrix.shape) > (3 if names_values(main, layout.embedding_columns) else 2):
+    if len(arrays) < len(named):
+        raise InputFileError(f"{file} has several arrays of one name; give each a name of its own")
+    subjects = [name for name in arrays if means("subject", name)]
+    main = only_holder(file, subjects[:1] if subjects and layout.details_only else holders or list(arrays))
+    matrix = arrays[main] if layout.details_only else _as_rows(arrays[main])
+    if len(matrix.shape) > (3 if names_values(main, layout) else 2):
         raise InputFileError(f"{file}: expected an embedding in each row, received the shape {matrix.shape}")
-    check_shape(file, len(matrix), matrix.shape[-1] if len(matrix.shape) > 1 else 0)
-    beside = {name: array for name, array in arrays.items() if len(array.shape) == 1}
-    columns = parallel_columns(file, beside | {main: matrix}, main, layout)
-    names = ["" if name.startswith("arr_") and not layout.embedding_columns else name for name in columns]
-    for part in _slices(file, len(matrix), math.prod(matrix.shape[1:])):
-        yield Table(
-            file, names, range(part.start + 1, part.stop + 1), [each[part] for each in columns.values()]
-        )
-
-
-def _are_named_after_subjects(arrays: dict[str, Stored], layout: Layout) -> bool:
-    """Matrices alone could as well be `train` and `test`."""
-    for name, array in arrays.items():
-        is_field = names_values(name, layout.embedding_columns) or name in ("arr_0", "X", "mean")
-        if is_field or means("subject", name, whole=True) or array.group or array.dtype.kind not in "biuf":
-            return False
-    vectors = [array for array in arrays.values() if len(array.shape) == 1]
-    is_uniform = len({(array.shape[-1], array.dtype.kind) for array in arrays.values()}) == 1
-    return len(arrays) > 1 and bool(vectors) and (is_uniform or len(vectors) == len(arrays))
-
-
-def _main_array(file: str, arrays: dict[str, Stored], layout: Layout) -> str:
-    if layout.details_only:
-        return max(arrays, key=lambda name: (means("subject", name), len(arrays[name])))
-    choices = [name for name in arrays if names_values(name, layout.embedding_columns)]
-    if not choices:
-        numeric = {
-            name: each for name, each in arrays.items() if each.dtype.kind in "biuf" and each.shape != (1,)
-        }
-        matrices = [name for name in numeric if len(numeric[name].shape) > 1 and not means("geometry", name)]
-        # An array as wide as the matrix may be one more person's, which must not be dropped.
-        row_types = {(numeric[name].shape[-1], numeric[name].dtype) for name in matrices}
-        alike = [name for name, each in numeric.items() if (each.shape[-1], each.dtype) in row_types]
-        choices = [name for name in alike if len(numeric[name].shape) > 1 or not is_detail(name)]
-        choices = choices or list(numeric) or list(arrays)
-    if len(choices) != 1:
-        raise InputFileError(
-            f"{file}: expected one array of embeddings among {list(arrays)[:8]}; name it with "
-            "--embedding-columns, or give --subjects-from keys if the arrays are named after subjects"
-        )
-    [main] = choices
-    if main.istitle() and len(arrays[main].shape) == 1 and not layout.embedding_columns:
-        refuse_if_a_name(file, main, (name for name in arrays if arrays[name].shape == arrays[main].shape))
-    return main
-
-
-def _keyed_records(file: str, arrays: dict[str, Stored]) -> Iterator[dict[str, Any]]:
-    for name, array in arrays.items():
-        matrix = array.as_matrix()
-        for part in _slices(file, len(matrix), math.prod(matrix.shape[1:])):
-            yield from ({"key": array.group or name, "embedding": row} for row in matrix[part])
-
-
-def _oriented(file: str, arrays: dict[str, Stored], main: str, layout: Layout, matlab: bool) -> Stored:
-    matrix = arrays[main]
-    if len(matrix.shape) == 1:
-        return matrix.as_matrix()
-    across = layout.embeddings_in == "columns"
-    if matlab and not layout.embeddings_in:  # Both ways are usual there, so the labels' count decides.
+    is_across = layout.embeddings_in == "columns"
+    if matlab and not layout.embeddings_in and len(matrix.shape) == 2:
         if matrix.shape[0] == matrix.shape[1]:
             raise InputFileError(f"{file}: {main!r} is square; give --embeddings-in rows or columns")
-        across = {len(each) for name, each in arrays.items() if means("subject", name)} == {matrix.shape[1]}
-    return matrix.transposed() if across else matrix
+        is_across = {len(arrays[name]) for name in subjects} == {matrix.shape[1]}  # Both ways are usual.
+    if is_across and len(arrays[main].shape) > 1:
+        matrix = Stored(matrix.data, transposed=not matrix.transposed)
+    beside = {name: array for name, array in arrays.items() if len(array.shape) == 1}
+    columns = parallel_columns(file, beside | {main: matrix}, main, len(matrix), layout)
+    for rows in _slices(file, matrix):
+        cells = {name: column[rows] for name, column in columns.items()}
+        if fields := matrix.dtype.names:
+            block = cells.pop(main)
+            cells |= {field: block[field] for field in fields}
+        names = ["" if name.startswith("arr_") and not layout.embedding_columns else name for name in cells]
+        yield Table(file, names, range(rows.start + 1, rows.stop + 1), list(cells.values()))
 
 
-def _slices(file: str, rows: int, width: int) -> Iterator[slice]:
-    check_shape(file, rows, width)
-    step = batch_rows(width)
-    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+def _as_rows(array: Stored) -> Any:
+    is_one_embedding = len(array.shape) == 1 and array.dtype.kind in "biuf"
+    return array[0 : len(array)][None] if is_one_embedding else array
+
+
+def _slices(file: str, matrix: Any) -> Iterator[slice]:
+    width = math.prod(matrix.shape[1:])
+    check_shape(file, len(matrix), width)
+    step = batch_rows(max(width, matrix.dtype.itemsize // 8))
+    return (slice(start, min(start + step, len(matrix))) for start in range(0, len(matrix), step))
 
 
 def raw_tables(file: str, stream: IO[bytes], layout: Layout) -> Iterator[Table]:
     width, done = ((layout.template_bits or 0) + 7) // 8, 0
     while data := stream.read(width * batch_rows(width)):
-        count, spare = divmod(len(data), width)
-        if spare:
+        first, done = done + 1, done + len(data) // width
+        if spare := len(data) % width:
             raise InputFileError(
-                f"{file}, row {done + count + 1}: expected {width} bytes, received {spare}; "
-                "check --template-bits"
+                f"{file}, row {done + 1}: expected {width} bytes, received {spare}; check --template-bits"
             )
-        rows = np.frombuffer(data, np.uint8).reshape(count, width)
-        yield Table(file, [""], range(done + 1, done + count + 1), [rows])
-        done += count
+        yield Table(file, [""], range(first, done + 1), [np.frombuffer(data, np.uint8).reshape(-1, width)])

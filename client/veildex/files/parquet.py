@@ -2,25 +2,16 @@
 
 from collections import deque
 from collections.abc import Iterator
+from importlib import import_module
 from itertools import islice
 from typing import IO, Any
 
 import numpy as np
 
-from veildex.files.layout import Layout
-from veildex.files.sources import library
-from veildex.files.table import SAMPLE_ROWS, Table, batch_rows, check_shape, chunks
+from veildex.files.table import Table, batch_rows, check_shape, chunks
 
 _OPEN_COLUMNS_MAX = 32  # Arrow holds about 3 MiB of pages and dictionary for each.
 _WINDOW_BYTES = 256 << 20
-
-
-class _ArrowTable(Table):
-    def column(self, index: int) -> Any:
-        return _from_arrow(self.columns[index])
-
-    def sample(self) -> list[Any]:
-        return [_from_arrow(column[:SAMPLE_ROWS]) for column in self.columns]
 
 
 def _from_arrow(column: Any) -> Any:
@@ -34,15 +25,14 @@ def _from_arrow(column: Any) -> Any:
             items = _from_arrow(column.flatten()) if lengths[0] and np.ptp(lengths) == 0 else None
             if isinstance(items, np.ndarray):
                 return items.reshape(len(column), -1, *items.shape[1:])
-    # Python's own types cannot hold nanoseconds.
-    if kind.startswith(("timestamp[ns", "time64[ns", "duration[ns")):
+    if kind.startswith(("timestamp[ns", "time64[ns", "duration[ns")):  # Python's types hold no nanoseconds.
         return column.cast("string").to_pylist()
     return column.to_pylist()
 
 
-def parquet_tables(file: str, stream: IO[bytes], layout: Layout) -> Iterator[Table]:
+def parquet_tables(file: str, stream: IO[bytes]) -> Iterator[Table]:
     # Without these two options a whole row group is read at once, and that may be the whole file.
-    parquet = library("pyarrow.parquet", file).ParquetFile(stream, pre_buffer=False, buffer_size=1 << 16)
+    parquet = import_module("pyarrow.parquet").ParquetFile(stream, pre_buffer=False, buffer_size=1 << 16)
     metadata, widths = parquet.metadata, [1]
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         widths += [group.column(i).num_values // max(group.num_rows, 1) for i in range(group.num_columns)]
@@ -53,21 +43,15 @@ def parquet_tables(file: str, stream: IO[bytes], layout: Layout) -> Iterator[Tab
         parts = (batch.columns for batch in parquet.iter_batches(rows, use_threads=False))
     else:
         parts = (part for group in range(metadata.num_row_groups) for part in _windows(parquet, group, rows))
-    names, done = parquet.schema_arrow.names, 0
+    arrow, all_names, done = import_module("pyarrow"), parquet.schema_arrow.names, 0
     for columns in parts:
-        yield _table(file, names, range(done + 1, done + len(columns[0]) + 1), columns)
-        done += len(columns[0])
+        names, first, done = all_names, done + 1, done + len(columns[0])
+        while any(isinstance(column, arrow.StructArray) for column in columns):  # Nested as in JSON.
+            flat = arrow.table(columns, names).flatten()
+            names, columns = flat.column_names, [column.combine_chunks() for column in flat.columns]
+        yield Table(file, names, range(first, done + 1), columns, decode=_from_arrow)
     parquet = parts = columns = None  # type: ignore[assignment]
-    library("pyarrow", file).default_memory_pool().release_unused()
-
-
-def _table(file: str, names: list[str], rows: range, columns: list[Any]) -> Table:
-    """The fields of a struct count as columns, as those of a nested JSON object do."""
-    arrow = library("pyarrow", file)
-    while any(isinstance(column, arrow.StructArray) for column in columns):
-        flat = arrow.table(columns, names).flatten()
-        names, columns = flat.column_names, [column.combine_chunks() for column in flat.columns]
-    return _ArrowTable(file, names, rows, columns)
+    arrow.default_memory_pool().release_unused()
 
 
 def _windows(parquet: Any, group: int, rows: int) -> Iterator[list[Any]]:

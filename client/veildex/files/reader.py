@@ -8,7 +8,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import tee
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veildex.errors import InputFileError
-from veildex.files.cells import to_subject
 from veildex.files.columns import Roles, assign_roles
 from veildex.files.exports import checked
 from veildex.files.headings import ONLY_KEY, means
 from veildex.files.layout import Batch, FilePath, Layout
-from veildex.files.sources import PIPE, Source, list_files, name_of, opened
-from veildex.files.table import Table, check_shape, record_tables
+from veildex.files.sources import Source, list_files, name_of, opened
+from veildex.files.table import Table, record_tables
 from veildex.files.values import to_batch
 
 _SUMMARY = re.compile("(grand )?totals?|average", re.I)
@@ -88,25 +87,30 @@ def read_batches(
 
 def _matching_batches(files: list[FilePath], layout: Layout, live: bool) -> Iterator[Batch]:
     # In alice/1.npy and bob/1.npy, the files' names would make one subject of two people.
-    named_files = len({Path(path).parent for path in files}) == 1
+    in_one_folder = len({Path(path).parent for path in files}) == 1
     first, only_keys = None, dict[str, FilePath]()
     for path in files:
-        for batch in _file_batches(path, layout, named_files=named_files, live=live):
+        for batch in _file_batches(path, layout, may_name_subject=in_one_folder, live=live):
             first = first or (_describe(batch), batch.where(0))
             if _describe(batch) != first[0]:
                 raise InputFileError(
                     f"{batch.where(0)}: expected {first[0]} as in {first[1]}, received {_describe(batch)}"
                 )
-            if batch.subjects and batch.subjects_source == f"column {ONLY_KEY!r}" and not layout.probes:
-                key = batch.subjects[0]
-                if only_keys.setdefault(key, path) != path:
-                    raise InputFileError(
-                        f"{batch.where(0)}: several files have just the key {key!r}, which may not be a "
-                        "subject; give --subjects-from keys or --subjects-from file"
-                    )
-            yield batch if layout.labels else _with_subjects(batch, path, layout)
+            is_only_key = batch.subjects_source == f"column {ONLY_KEY!r}" and not layout.probes
+            if is_only_key and batch.subjects and only_keys.setdefault(batch.subjects[0], path) != path:
+                raise InputFileError(
+                    f"{batch.where(0)}: several files have just the key {batch.subjects[0]!r}, which may not "
+                    "be a subject; give --subjects-from keys or --subjects-from file"
+                )
+            yield batch
     if first is None:
         raise InputFileError("expected files with at least one row, received none")
+
+
+def _describe(batch: Batch) -> str:
+    if batch.format:
+        return f"templates of the format {batch.format.id}"
+    return f"templates of {batch.bits} bits" if batch.bits else f"{batch.values.shape[1]} values"
 
 
 def _with_labels(batches: Iterator[Batch], file: FilePath, layout: Layout) -> Iterator[Batch]:
@@ -122,78 +126,25 @@ def _with_labels(batches: Iterator[Batch], file: FilePath, layout: Layout) -> It
         )
 
 
-def _describe(batch: Batch) -> str:
-    if batch.format:
-        return f"templates of the format {batch.format.id}"
-    return f"templates of {batch.bits} bits" if batch.bits else f"{batch.values.shape[1]} values"
-
-
-def _with_subjects(batch: Batch, path: FilePath, layout: Layout) -> Batch:
-    if layout.subjects_from in ("file", "folder") and path != PIPE:
-        name = Path(path).stem if layout.subjects_from == "file" else Path(path).absolute().parent.name
-        return replace(
-            batch, subjects=[name] * len(batch), subjects_source=f"the {layout.subjects_from}s' names"
-        )
-    if layout.labels_required and batch.subjects is None:
-        raise InputFileError(
-            f"{batch.where(0)}: expected a subject, received only values; give --labels FILE, "
-            "--subject-column, or --subjects-from file, folder or keys"
-        )
-    if layout.labels_required and batch.subjects and "" in batch.subjects:
-        raise InputFileError(f"{batch.where(batch.subjects.index(''))}: expected a subject, received nothing")
-    return batch
-
-
-def _contents(source: Source, layout: Layout, *, subject_list: bool = False) -> Iterator[Table | Batch]:
-    """Tables, or the finished batches of one of our own files."""
-    from veildex.files import arrays, documents, matlab, parquet, template_lines, text, workbook
-
-    file, stream = source.file, source.stream
-    match source.format:
-        case "raw":
-            return arrays.raw_tables(file, stream, layout)
-        case "npy":
-            return arrays.npy_tables(file, stream, layout)
-        case "parquet":
-            return parquet.parquet_tables(file, stream, layout)
-        case "mat5":
-            return matlab.v5_tables(file, stream, layout)
-        case "mat73" | "hdf5":
-            return matlab.hdf5_tables(file, stream, layout, matlab=source.format == "mat73")
-        case "zip":
-            archive = zipfile.ZipFile(stream)
-            if "xl/workbook.xml" in archive.namelist():
-                return workbook.workbook_tables(file, stream, layout)
-            return arrays.npz_tables(file, archive, layout)
-    lines, top = source.lines(layout.encoding), []
-    for line in lines:
-        top.append(line)
-        if line.strip() and not line.startswith(_COMMENT):
-            break
-    first, lines = "".join(top[-1:]).lstrip(), chain(top, lines)
-    if template_lines.FIRST_LINE.match(first):
-        return template_lines.template_batches(file, lines)
-    if _JSON.match(first):
-        return record_tables(file, documents.json_records(file, lines, layout))
-    return (text.subject_tables if subject_list else text.text_tables)(file, lines, layout)
-
-
-def _file_batches(path: FilePath, layout: Layout, *, named_files: bool, live: bool) -> Iterator[Batch]:
-    """With `named_files`, a file of one embedding and no possible subject is named after its subject."""
-    table, roles, names, batch = None, None, None, None
-    with opened(path, raw=layout.templates == "raw", live=live) as source:
-        for index, table in enumerate(_contents(source, layout)):
-            if isinstance(table, Batch):
-                yield table
-                continue
-            if roles is None or table.names != names:  # Later JSON records may bring new keys.
-                roles, names = _roles(table, layout, roles), table.names
-            batch = to_batch(table, roles, layout)
-            is_lone = index == 0 and len(batch) == 1 and not (batch.subjects or roles.may_have_subject)
-            if named_files and is_lone:
-                batch = _named_after_file(batch, path)
+def _file_batches(path: FilePath, layout: Layout, *, may_name_subject: bool, live: bool) -> Iterator[Batch]:
+    batch, stem = None, Path(path).stem
+    may_name_subject = may_name_subject and not means("embedding", stem, whole=True)
+    with opened(path, layout, live=live) as source:
+        for index, (batch, may_have_subject) in enumerate(_batches(source, layout)):
+            is_lone = index == 0 and len(batch) == 1 and not (batch.subjects or may_have_subject)
+            named_after = layout.subjects_from or ("file" if is_lone and may_name_subject else None)
+            if named_after in ("file", "folder") and os.path.isfile(path):
+                name = stem if named_after == "file" else Path(path).absolute().parent.name
+                batch = replace(
+                    batch, subjects=[name] * len(batch), subjects_source=f"the {named_after}s' names"
+                )
+            if layout.labels_required and not layout.labels and "" in (subjects := batch.subjects or [""]):
+                raise InputFileError(
+                    f"{batch.where(subjects.index(''))}: expected a subject, received only values; give "
+                    "--labels FILE, --subject-column, or --subjects-from file, folder or keys"
+                )
             yield batch
-    if table is None and source.format != "parquet":  # A dataset's folder often has an empty part.
+    if batch is None and source.format != "parquet":  # A dataset's folder often has an empty part.
         raise InputFileError(f"{source.file}: expected at least one row of data, but it has no rows")
     if batch and batch.subjects and not layout.subject_column and _SUMMARY.fullmatch(batch.subjects[-1]):
         raise InputFileError(
@@ -202,34 +153,59 @@ def _file_batches(path: FilePath, layout: Layout, *, named_files: bool, live: bo
         )
 
 
-def _roles(table: Table, layout: Layout, earlier: Roles | None) -> Roles:
-    roles = assign_roles(table, layout)
-    if earlier and roles.values != earlier.values:
-        raise InputFileError(f"{table.where(0)}: from about here the values have other keys")
-    if earlier and earlier.subject not in (None, roles.subject) and not layout.probes:
-        raise InputFileError(f"{table.where(0)}: the subject has another key here; give --subject-column")
-    return roles
+def _batches(source: Source, layout: Layout) -> Iterator[tuple[Batch, bool]]:
+    """Each batch, and whether any of its columns could be the subject."""
+    table, names = None, None
+    roles: Roles | None = None
+    for table in _contents(source, layout):
+        if isinstance(table, Batch):
+            yield table, True
+            continue
+        if roles is None or table.names != names:  # Later JSON records may bring new keys.
+            later = assign_roles(table, layout)
+            subject_moved = roles is not None and roles.subject not in (None, later.subject)
+            if roles and (roles.values != later.values or (subject_moved and not layout.probes)):
+                raise InputFileError(
+                    f"{table.where(0)}: from about here the values or the subject have other keys; "
+                    "give --embedding-columns and --subject-column"
+                )
+            roles, names = later, table.names
+        yield to_batch(table, roles, layout), roles.may_have_subject
+    if isinstance(table, Table) and (layout.group_columns or layout.attribute_columns):
+        assign_roles(replace(table, may_gain_columns=False), layout)  # Refuses a key that never came.
 
 
-def _named_after_file(batch: Batch, path: FilePath) -> Batch:
-    stem = Path(path).stem
-    if path == PIPE or not os.path.isfile(path) or means("embedding", stem, whole=True):
-        return batch
-    return replace(batch, subjects=[stem], subjects_source="the files' names")
+def _contents(source: Source, layout: Layout) -> Iterator[Table | Batch]:
+    """Tables, or the finished batches of one of our own files."""
+    from veildex.files import arrays, parquet, records, template_lines, text
+
+    file, stream = source.file, source.stream
+    if source.format == "raw":
+        return arrays.raw_tables(file, stream, layout)
+    if source.format == "parquet":
+        return parquet.parquet_tables(file, stream)
+    if source.format == "zip" and "xl/workbook.xml" in zipfile.ZipFile(stream).namelist():
+        return text.workbook_tables(file, stream, layout)
+    if source.format != "text":
+        return arrays.array_tables(source, layout)
+    lines, probe = tee(source.lines)
+    first = next((line.lstrip() for line in probe if line.strip() and not line.startswith(_COMMENT)), "")
+    if template_lines.FIRST_LINE.match(first):
+        return template_lines.template_batches(file, lines)
+    if _JSON.match(first):
+        return record_tables(file, records.json_records(file, lines, layout))
+    return text.text_tables(file, lines, layout)
 
 
 def read_subjects(path: FilePath, *, column: str | None = None, encoding: str | None = None) -> list[str]:
     """Read subjects in order: one a line, a JSON list, a NumPy array, or a column of a table."""
     layout = Layout(details_only=True, labels_required=True, subject_column=column, encoding=encoding)
-    subjects, index = list[str](), None
-    with opened(path) as source:
-        for table in _contents(source, layout, subject_list=True):
-            if isinstance(table, Batch):
-                raise InputFileError(f"{source.file}: expected subjects, received a file of templates")
-            if index is None:
-                index = 0 if len(table.names) == 1 and not column else assign_roles(table, layout).subject
-            if index is None:
-                raise InputFileError(f"{source.file}: expected a column of subjects; give --subject-column")
-            check_shape(source.file, table.rows[-1], 0)
-            subjects += table.convert(index, to_subject)
+    subjects = list[str]()
+    with opened(path, layout) as source:
+        for batch, _ in _batches(source, layout):
+            if batch.format or batch.subjects is None:
+                raise InputFileError(
+                    f"{source.file}: expected a list or table of subjects; give --subject-column"
+                )
+            subjects += batch.subjects
     return subjects

@@ -1,24 +1,21 @@
 """Find and open the files, tell their format, and turn any failure into our own error."""
 
-import importlib
 import io
 import json
 import os
 import re
 import select
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from veildex.errors import InputFileError, VeildexError
-from veildex.files.layout import FilePath
+from veildex.files.layout import FilePath, Layout
 
 PIPE = "-"
 PAUSE = ""  # among the lines of live input: the next has not arrived, so pass on what there is
-_LIVE_DELAY_S = 0.02  # Lines that arrive within this time share a batch.
 _NOT_DATA = re.compile(
     r"\..*|~\$.*|readme.*|thumbs\.db|desktop\.ini|_success|(_common)?_metadata"
     r"|.*\.(md|jpe?g|png|bmp|gif|tiff?|webp)",
@@ -66,23 +63,23 @@ def list_files(paths: Sequence[FilePath], labels: FilePath | None) -> list[FileP
     """Replace each folder with its files, in order of name."""
     files: list[FilePath] = []
     for path in paths:
-        if path == PIPE or not os.path.isdir(path):
-            files.append(path)
-        elif found := list(_walk(Path(path), Path(labels).resolve() if labels else None)):
-            files += found
-        else:
+        found = list(_walk(Path(path), labels)) if path != PIPE and os.path.isdir(path) else [path]
+        if not found:
             raise InputFileError(f"{name_of(path)}: the folder has no files of embeddings")
+        files += found
     if [*files, labels].count(PIPE) > 1:
         raise InputFileError("standard input can be read only once; put one of the inputs in a file")
     return files
 
 
-def _walk(folder: Path, labels: Path | None) -> Iterator[Path]:
+def _walk(folder: Path, labels: FilePath | None) -> Iterator[FilePath]:
     with _explained(str(folder)):
         for path in sorted(folder.iterdir()):
             if path.is_dir():
                 yield from () if path.name.startswith((".", "__MACOSX")) else _walk(path, labels)
-            elif not _NOT_DATA.fullmatch(path.name) and not (labels and path.resolve() == labels):
+            elif not _NOT_DATA.fullmatch(path.name) and not (
+                labels and path.resolve() == Path(labels).resolve()
+            ):
                 yield path
 
 
@@ -92,102 +89,58 @@ def _explained(file: str) -> Iterator[None]:
         yield
     except VeildexError:
         raise
+    except ImportError as error:
+        raise InputFileError(
+            f'{file}: reading this needs {error.name}; pip install "veildex[files]"'
+        ) from None
     except Exception as error:  # The parsers raise all sorts for a damaged file.
         reason = getattr(error, "strerror", None) or f"it may be damaged or cut short ({str(error)[:120]!r})"
         raise InputFileError(f"{file} cannot be read: {reason}") from error
 
 
-def library(name: str, file: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise InputFileError(
-            f'{file}: reading this needs {name.partition(".")[0]}; run: pip install "veildex[files]"'
-        ) from None
-
-
-class _Pipe(io.RawIOBase):
-    """A pipe with its first bytes put back, which can tell whether another line is on its way."""
-
-    def __init__(self, head: bytes, rest: Any, *, live: bool) -> None:
-        self._head, self._rest, self._live = io.BytesIO(head), rest, live
-        self._lines_read, self._deadline = 0, 0.0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._head.read(len(buffer)) or self._rest.read1(len(buffer))
-        buffer[: len(data)] = data
-        if self._live:
-            self._lines_read += data.count(b"\n")
-            self._deadline = self._deadline or time.monotonic() + _LIVE_DELAY_S
-        return len(data)
-
-    def pauses_after(self, line_number: int) -> bool:
-        if not self._live or line_number < self._lines_read:
-            return False
-        try:
-            more, _, _ = select.select([self._rest], [], [], max(0, self._deadline - time.monotonic()))
-        except (OSError, ValueError):  # Windows cannot ask this of a pipe.
-            more = []
-        self._deadline = self._deadline if more else 0.0
-        return not more
-
-
-class Source:
-    """An open file. Its `format` is one of the binary formats, "raw" or "text"."""
-
-    def __init__(self, file: str, stream: Any, *, raw: bool, live: bool) -> None:
-        self.file, self._pipe = file, None
-        self._head = stream.read1(512)
-        self._head += stream.read(max(0, 8 - len(self._head)))  # A slow pipe may give less than a signature.
-        self.format = "raw" if raw else _format_of(file, self._head)
-        if stream.seekable() and file != name_of(PIPE):  # Standard input is wrapped, so that it stays open.
-            stream.seek(-len(self._head), os.SEEK_CUR)
-        elif self.format in ("text", "raw", "npy"):
-            self._pipe = _Pipe(self._head, stream, live=live)
-            stream = io.BufferedReader(self._pipe)
-        else:  # These formats need to seek, and embeddings must not be left in a temporary file.
-            stream = io.BytesIO(self._head + stream.read())
-        self.stream: IO[bytes] = stream
-
-    def lines(self, encoding: str | None) -> Iterator[str]:
-        marked = json.detect_encoding(self._head)  # Knows every byte-order mark.
-        encoding = encoding if encoding and marked == "utf-8" else marked
-        # Bad bytes are let through the decoder, which reads ahead, so that their row can be named.
-        with io.TextIOWrapper(self.stream, encoding, errors="surrogateescape") as text:
-            for row, line in enumerate(text, 1):
-                if "\0" in line:
-                    raise InputFileError(
-                        f"{self.file}, row {row}: expected text, received a NUL byte; if the file is binary, "
-                        "convert it to CSV or NumPy, or give --templates raw for bare templates"
-                    )
-                if not line.isascii() and re.search("[\udc80-\udcff]", line):
-                    raise InputFileError(
-                        f"{self.file}, row {row}: this is not {encoding} text; "
-                        "save it as UTF-8, or name its encoding, as in --encoding cp1252"
-                    )
-                yield line
-                if self._pipe and self._pipe.pauses_after(row):
-                    yield PAUSE
+class Source(NamedTuple):
+    file: str
+    format: str  # one of the binary formats, "raw" or "text"
+    stream: IO[bytes]
+    lines: Iterator[str]
 
 
 @contextmanager
-def opened(path: FilePath, *, raw: bool = False, live: bool = False) -> Iterator[Source]:
-    with (
-        _explained(name_of(path)),
-        nullcontext(sys.stdin.buffer) if path == PIPE else open(path, "rb") as stream,
-    ):
-        yield Source(name_of(path), stream, raw=raw, live=live)
+def opened(path: FilePath, layout: Layout, *, live: bool = False) -> Iterator[Source]:
+    file = name_of(path)
+    with _explained(file), nullcontext(sys.stdin.buffer) if path == PIPE else open(path, "rb") as binary:
+        stream: Any = binary if hasattr(binary, "peek") else io.BufferedReader(io.BytesIO(binary.read()))
+        head = stream.peek(512)[:512]
+        format = "raw" if layout.templates == "raw" else _format_of(file, head)
+        if format not in ("text", "raw", "npy") and not stream.seekable():
+            stream = io.BytesIO(stream.read())  # Embeddings must not be left in a temporary file.
+        marked = json.detect_encoding(head)  # Knows every byte-order mark.
+        encoding = layout.encoding if layout.encoding and marked == "utf-8" else marked
+        # Bad bytes are let through the decoder, which reads ahead, so that their row can be named.
+        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+        try:
+            yield Source(file, format, stream, _lines(file, text, live=live and not stream.seekable()))
+        finally:
+            text.detach()  # Standard input stays open.
+
+
+def _lines(file: str, text: io.TextIOWrapper, *, live: bool) -> Iterator[str]:
+    for row, line in enumerate(text, 1):
+        if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
+            raise InputFileError(
+                f"{file}, row {row}: this is not {text.encoding} text; save it as UTF-8, or name its "
+                "encoding, as in --encoding cp1252; for bare binary templates, give --templates raw"
+            )
+        yield line
+        # Windows cannot tell whether a pipe has more.
+        if live and (sys.platform == "win32" or not select.select([text], [], [], 0)[0]):
+            yield PAUSE
 
 
 def _format_of(file: str, head: bytes) -> str:
-    """One of the binary formats, or "text"."""
     known = next((name for signature, name in _BINARY.items() if head.startswith(signature)), "text")
-    if known in ("text", "zip"):
-        extension = Path(file).suffix[1:].lower()
-        for signature, extensions, advice in _NOT_READ:
-            if (known == "text" and re.match(signature, head)) or extension in extensions.split():
-                raise InputFileError(f"{file} {advice}")
+    extension = Path(file).suffix[1:].lower()
+    for signature, extensions, advice in _NOT_READ if known in ("text", "zip") else ():
+        if (known == "text" and re.match(signature, head)) or extension in extensions.split():
+            raise InputFileError(f"{file} {advice}")
     return known

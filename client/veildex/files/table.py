@@ -1,5 +1,6 @@
 """The records of any format, held by column so that a matrix of embeddings stays one array."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -10,16 +11,12 @@ from numpy.typing import NDArray
 
 from veildex import limits
 from veildex.errors import InputFileError
-from veildex.files.headings import means
-from veildex.files.layout import Layout
+from veildex.files.headings import is_called
 
 T = TypeVar("T")
 Record = dict[Any, Any]  # A key is a name or, for a cell that has none, a position.
 
 SAMPLE_ROWS = 64  # a layout is judged on these; every later row is held to it
-_BATCH_VALUES = 1 << 20
-_BATCH_ROWS_MAX = 8192
-_BATCH_RECORDS = 512  # As Python objects, numbers take four times the room.
 
 
 @dataclass
@@ -30,13 +27,15 @@ class Table:
     names: Sequence[str]
     rows: Sequence[int]  # their numbers in the file
     columns: Sequence[Any] = ()
+    may_gain_columns: bool = False  # A key may first appear in any later record.
+    decode: Callable[[Any], Any] = lambda cells: cells  # So that only the columns in use are converted.
 
     def column(self, index: int) -> Any:
         """A list or array of cells."""
-        return self.columns[index]
+        return self.decode(self.columns[index])
 
     def sample(self) -> list[Sequence[Any]]:
-        return [column[:SAMPLE_ROWS] for column in self.columns]
+        return [self.decode(column[:SAMPLE_ROWS]) for column in self.columns]
 
     def numbers(self, indices: Sequence[int]) -> NDArray[Any]:
         """The quick way to a matrix. If it fails or is not numeric, cells are converted one by one."""
@@ -54,6 +53,32 @@ class Table:
             raise InputFileError(f"{self.where(len(converted), index)}: {error}") from None
         return converted
 
+    def find(self, name: str, flag: str) -> int:
+        """The column that an option gives by its name, its number from 1, `first` or `last`."""
+        name, count = str(name), len(self.names)
+        found = [index for index, heading in enumerate(self.names) if heading == name]
+        found = found or [index for index, heading in enumerate(self.names) if is_called(heading, name)]
+        number = int(name) if name.isdecimal() else {"first": 1, "last": count}.get(name, 0)
+        if len(found) > 1 or not (found or 1 <= number <= count):
+            known = self.titles(found or range(count))
+            raise InputFileError(
+                f"{self.file}: {flag} names {name!r}, but must name or number one of {known}"
+            )
+        return found[0] if found else number - 1
+
+    def find_all(self, names: Sequence[str], flag: str) -> list[int]:
+        """Passes over a name that may yet appear."""
+        present = [name for name in names if any(is_called(heading, str(name)) for heading in self.names)]
+        late = {name for name in names if not re.fullmatch(r"\d+|first|last", str(name))} - set(present)
+        return [self.find(name, flag) for name in names if not (self.may_gain_columns and name in late)]
+
+    def find_range(self, name: str) -> range:
+        ends = [name] if name in self.names else str(name).split(":", 1)
+        first, last = (self.find(end, "--embedding-columns") for end in (ends[0], ends[-1]))
+        if last < first:
+            raise InputFileError(f"{self.file}: --embedding-columns {name!r} ends before it starts")
+        return range(first, last + 1)
+
     def title(self, index: int) -> str:
         return repr(self.names[index]) if self.names[index] else str(index + 1)
 
@@ -66,17 +91,21 @@ class Table:
         return place if column is None or len(self.names) == 1 else f"{place}, column {self.title(column)}"
 
 
-def record_tables(file: str, records: Iterable[tuple[int, Record] | None]) -> Iterator[Table]:
+def record_tables(
+    file: str, records: Iterable[tuple[int, Record] | None], size: int = 512
+) -> Iterator[Table]:
+    """The default `size` is small because numbers take four times the room as Python objects."""
     keys: dict[str | int, None] = {}  # They only grow, so a column keeps its index from table to table.
-    for chunk in chunks(records, _BATCH_RECORDS):
+    for chunk in chunks(records, size):
         keys |= dict.fromkeys(chain.from_iterable(record for _, record in chunk))
         names = [key if isinstance(key, str) else "" for key in keys]
         columns = [[record.get(key) for _, record in chunk] for key in keys]
-        yield Table(file, names, [row for row, _ in chunk], columns)
+        yield Table(file, names, [row for row, _ in chunk], columns, may_gain_columns=True)
 
 
-def batch_rows(width: int) -> int:
-    return min(_BATCH_ROWS_MAX, max(SAMPLE_ROWS, _BATCH_VALUES // max(width, 1)))
+def batch_rows(width: int, most: int = 8192) -> int:
+    """Enough for about a million values."""
+    return min(most, max(SAMPLE_ROWS, (1 << 20) // max(width, 1)))
 
 
 def chunks(items: Iterable[T | None], size: int) -> Iterator[list[T]]:
@@ -95,35 +124,3 @@ def chunks(items: Iterable[T | None], size: int) -> Iterator[list[T]]:
 def check_shape(file: str, rows: int, width: int) -> None:
     limits.within(f"{file}: the number of values in a row", width, 0, limits.DIMENSION_MAX)
     limits.within(f"{file}: the number of rows", rows, 0, limits.STAGED_ROWS_MAX)
-
-
-def parallel_columns(file: str, members: dict[str, Any], main: str, layout: Layout) -> dict[str, Any]:
-    """The members that have an item for each row of `main`. Labels must."""
-    if not (layout.subject_column or layout.labels):
-        members = _with_class_names(file, members)
-    rows = len(members[main])
-    for name, member in members.items():
-        if len(member) != rows and means("subject", name) and not (layout.subject_column or layout.labels):
-            raise InputFileError(f"{file}: {main!r} has {rows:,} rows, but {name!r} has {len(member):,}")
-    return {name: member for name, member in members.items() if len(member) == rows}
-
-
-def _with_class_names(file: str, members: dict[str, Any]) -> dict[str, Any]:
-    """Replace labels that index a list of names, as scikit-learn and PyTorch keep them, with the names."""
-    name_lists = [name for name in members if means("class names", name)]
-    label_lists = [name for name in members if means("class numbers", name)]
-    if len(name_lists) != 1 or len(label_lists) != 1:
-        return members
-    names, labels = (np.asarray(members[name][0 : len(members[name])]) for name in name_lists + label_lists)
-    others = {name: member for name, member in members.items() if name not in name_lists + label_lists}
-    if labels.dtype.kind not in "iuf" or not labels.size:
-        return others | {label_lists[0]: labels}
-    # Python counts from 0 and MATLAB from 1. Only a label at the very end of the range shows which it is.
-    start = 0 if labels.min() == 0 else 1 if labels.max() == len(names) else None
-    if start is None or not np.isin(labels, np.arange(len(names)) + start).all():
-        raise InputFileError(
-            f"{file}: cannot tell how {label_lists[0]!r} indexes {name_lists[0]!r}; give --labels with a "
-            f"name for each row, or --subject-column {label_lists[0]} to take the numbers as the subjects"
-        )
-    heading = label_lists[0] if means("subject", label_lists[0]) else "label"
-    return others | {heading: names[labels.astype(int) - start]}

@@ -1,304 +1,254 @@
-"""Delimited text, and worksheets as text: find the separator and the header, then yield the rows below."""
+"""Delimited text and worksheets: rows of cells, below any titles and header."""
 
 import importlib.util
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
-from typing import Any
+from importlib import import_module
+from itertools import chain, islice, pairwise
+from typing import IO, Any
+from zipfile import ZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
-from veildex.errors import InputFileError
-from veildex.files.cells import BRACKETED, Kind, kind_of, lists_in, number_in
-from veildex.files.headings import counts_up, is_called, means, numbered_runs
+from veildex.errors import InputFileError, LimitError
+from veildex.files.cells import BRACKETED, NUMERIC, Kind, kind_of, lists_in, number_in
+from veildex.files.headings import counts_up, is_called, means
 from veildex.files.layout import Layout
 from veildex.files.sources import PAUSE
 from veildex.files.table import SAMPLE_ROWS, Table, batch_rows, check_shape, chunks
+from veildex.limits import DIMENSION_MAX
 
-_HEAD_LINES, _HEAD_CHARACTERS = 9, 1 << 14  # The separator is judged on at least this much.
-_SEPARATORS = ",\t;|"
-_WEAK_SEPARATORS = ":= "  # These also occur in names and times.
-JOIN = "\0"  # between the cells of a row; a list of cells for each row would cost more than parsing them
 Row = tuple[int, str]  # a row's number and its joined cells
-TOP_ROWS = 16  # The header and the first row of data are among these.
+_JOIN = "\0"  # between the cells of a row; a list of cells for each row would cost more than parsing them
+_TOP_ROWS = 16  # The header and the first row of data are among these.
+_NAME_THEN_VALUES = re.compile(r'[^\t,;|:="]+?([:=](?= *[-+\[]*\d*[. ]-?\d)| (?=-?\d*\.\S+,))')
+_WORD = re.compile(r"(?!(none|null|n/?a|nan)$)[^\W\d].{0,39}", re.I)
 
-_WORDS = re.compile(r"(?!(none|null|n/?a|nan)$)[^\W\d].{0,39}", re.I)
-_REMARK = re.compile("#|sep=")
-_ALWAYS_A_HEADING = re.compile("(subject|name|id|label|identity)s?", re.I)
-
-
-def _own_csv_module() -> Any:
-    """A list in a cell can pass `csv.field_size_limit`. Each instance of the module has its own limit."""
-    spec: Any = importlib.util.find_spec("_csv")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.field_size_limit(4 << 20)
-    return module
+# A list in a cell can pass `csv.field_size_limit`. Each instance of the module has its own limit.
+_spec: Any = importlib.util.find_spec("_csv")
+_csv = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(_csv)
+_csv.field_size_limit(4 << 20)
 
 
-_csv = _own_csv_module()
+@dataclass
+class _TextTable(Table):
+    joined_rows: Sequence[str] = ()
+
+    def column(self, index: int) -> list[str]:
+        from_end = len(self.names) - index  # Splitting from the nearer end leaves the values unsplit.
+        if index < from_end:
+            return [row.split(_JOIN, index + 1)[index].strip() for row in self.joined_rows]
+        return [row.rsplit(_JOIN, from_end)[-from_end].strip() for row in self.joined_rows]
+
+    def sample(self) -> list[Sequence[Any]]:
+        return list(zip(*map(_cells, self.joined_rows[:SAMPLE_ROWS]), strict=True))
+
+    def numbers(self, indices: Sequence[int]) -> NDArray[Any]:
+        lines = (row.replace(",", ".").replace("\n", " ") for row in self.joined_rows)
+        return np.loadtxt(lines, delimiter=_JOIN, usecols=indices, comments=None, ndmin=2)
 
 
 def text_tables(file: str, lines: Iterator[str], layout: Layout) -> Iterator[Table]:
     head = _head(lines)
-    filled = [line.strip() for line in head if line.strip()]
-    # Hex, or a string of bits, can look like a number.
-    if all(number_in(line) is not None and kind_of(line, layout.templates) != Kind.VECTOR for line in filled):
-        return _one_embedding(file, chain(head, lines))
-    present = [each for each in _SEPARATORS + _WEAK_SEPARATORS if any(each in line for line in filled)]
-    separator = (present or ",")[0]
-    if len(present) > 1:
-        separator = max(present, key=lambda each: _fit(_first_rows(head, each), each, layout))
-    return grid_tables(file, _rows(file, chain(head, lines), separator), layout)
-
-
-def subject_tables(file: str, lines: Iterator[str], layout: Layout) -> Iterator[Table]:
-    """A subject on each line, commas and all, unless the file is a `.csv` or `.tsv`, or has a header."""
-    head = _head(lines)
-    separator = max(_SEPARATORS, key=lambda each: sum(len(row) > 1 for row in _first_rows(head, each)))
-    top = _first_rows(head, separator)[:8]
-    has_header = any(_is_heading(cell, layout) for cells in top if len(cells) > 1 for cell in cells)
-    if has_header or file.lower().endswith((".csv", ".tsv")):
-        return grid_tables(file, _rows(file, chain(head, lines), separator), layout)
-    return grid_tables(file, (each for each in enumerate(chain(head, lines), 1) if each[1].strip()), layout)
+    lines, filled = chain(head, lines), [line.strip() for line in head if line.strip()]
+    if layout.details_only:  # A plain list has a subject on each line, commas and all.
+        tops = {each: _top(_rows(iter(head), each)) for each in ",\t;|"}
+        separator = max(tops, key=lambda each: sum(len(cells) > 1 for cells in tops[each]))
+        has_header = any(_has_heading(cells, layout) for cells in tops[separator][:8] if len(cells) > 1)
+        if not has_header and not file.lower().endswith((".csv", ".tsv")):
+            return _tables(file, (row for row in enumerate(lines, 1) if row[1].strip()), layout)
+    elif filled and all(kind_of(line, layout.templates) in NUMERIC for line in filled):  # One embedding.
+        return iter([Table(file, [""], [1], [[list(islice(filter(str.strip, lines), DIMENSION_MAX + 1))]])])
+    elif len(marks := [mark[1] for mark in map(_NAME_THEN_VALUES.match, filled) if mark]) > len(filled) / 2:
+        separator = marks[0]
+    else:  # The one with which `csv` finds the most values: its `Sniffer` is misled by decimal commas.
+        tops = {each: _top(_rows(iter(head), each)) for each in ",\t;| " if each in "".join(filled)}
+        separator = next(iter(tops), ",")
+        if len(tops) > 1:
+            separator = max(tops, key=lambda each: sum(_values_in(row, layout, each) for row in tops[each]))
+    return _tables(file, _rows(lines, separator), layout)
 
 
 def _head(lines: Iterator[str]) -> list[str]:
+    """Enough lines to judge by, which in live input is a whole row of values."""
     head, size = list[str](), 0
     for line in lines:
-        head.append(line)
-        size += len(line)
-        if line == PAUSE:  # Live input is judged as soon as it has a whole row of values.
-            text = "".join(head)
-            if text.count('"') % 2 == 0 and re.search(r"\d[.,]\d+\b.*\d[.,]\d", text):
-                break
-        elif size > _HEAD_CHARACTERS and len(head) >= _HEAD_LINES:
+        if line != PAUSE:
+            head.append(line)
+        elif (text := "".join(head)).count('"') % 2 == 0 and re.search(r"\d[.,]\d+\b.*\d[.,]\d", text):
+            return [*head, PAUSE]
+        if (size := size + len(line)) > 1 << 14 and len(head) > 8:
             break
     return head
 
 
-def _one_embedding(file: str, lines: Iterable[str]) -> Iterator[Table]:
-    values = []
-    for row, line in enumerate(filter(None, lines), 1):
-        if line.strip():
-            values.append(number_in(line))
-            if values[-1] is None:
-                raise InputFileError(f"{file}, row {row}: expected one number a line, as in the rows above")
-            check_shape(file, 1, len(values))
-    if values:
-        yield Table(file, [""], [1], [[values]])
-
-
-def _rows(file: str, lines: Iterator[str], separator: str) -> Iterator[Row | None]:
+def _rows(lines: Iterator[str], separator: str) -> Iterator[Row | None]:
     """The rows that hold anything, numbered as a spreadsheet would, and None for each pause."""
     number = 0
     for line in lines:
+        number += line != PAUSE
         if line == PAUSE:
             yield None
-            continue
-        number += 1
-        try:
-            joined = _joined(line, lines, separator)
-        except _csv.Error as error:
-            raise InputFileError(f"{file}, row {number}: {error}; is a closing quote missing?") from None
-        if joined.strip(JOIN + " \t\n"):
+        elif (joined := _joined(line, lines, separator)).strip(_JOIN + " \t\n"):
             yield number, joined.removesuffix("\n")
 
 
 def _joined(line: str, further_lines: Iterator[str], separator: str) -> str:
     """Give `csv` only the cells from the first quote to the last: it is as slow as parsing the numbers."""
     if '"' not in line:
-        return JOIN.join(line.split()) if separator == " " else line.replace(separator, JOIN)
+        return _JOIN.join(line.split()) if separator == " " else line.replace(separator, _JOIN)
     start, end = line.rfind(separator, 0, line.index('"')) + 1, line.rindex('"') + 1
-    is_whole_cells = (
-        line[start] == '"' and line.count('"') % 2 == 0 and line[end : end + 1] in separator + "\n"
-    )
-    if separator == " " or not is_whole_cells:
+    is_whole = line[start] == '"' and line.count('"') % 2 == 0 and line[end : end + 1] in separator + "\n"
+    if separator == " " or not is_whole:
         start, end = 0, len(line)
     quoted = chain([line[start:end].lstrip(" ")], further_lines)
     cells = next(_csv.reader(quoted, delimiter=separator, skipinitialspace=True))
-    return line[:start].replace(separator, JOIN) + JOIN.join(cells) + line[end:].replace(separator, JOIN)
+    return line[:start].replace(separator, _JOIN) + _JOIN.join(cells) + line[end:].replace(separator, _JOIN)
 
 
-def _first_rows(head: list[str], separator: str) -> list[list[str]]:
-    with suppress(InputFileError):  # With the wrong separator, quotes need not pair up.
-        return [cells_of(joined) for _, joined in islice(filter(None, _rows("", iter(head), separator)), 16)]
-    return []
+def workbook_tables(file: str, stream: IO[bytes], layout: Layout) -> Iterator[Table]:
+    """A sheet is loaded whole, and read as the rows of text that it would be saved as."""
+    if sum(part.file_size for part in ZipFile(stream).infolist() if ".xml" in part.filename) > 256 << 20:
+        raise LimitError(f"{file}: the workbook unpacks to more than 256 MiB; save its table as CSV")
+    stream.seek(0)
+    workbook = import_module("python_calamine").load_workbook(stream)
+    names = [name for name in workbook.sheet_names if layout.sheet in (None, name)]
+    sheets = [workbook.get_sheet_by_name(name, load_merged_cells=False) for name in names]
+    tables = [each for each in sheets if any(_values_in(row, layout) > 2 for row in _top(_sheet_rows(each)))]
+    sheets = tables if tables and not layout.details_only else [each for each in sheets if each.height]
+    if len(sheets) != 1:
+        raise InputFileError(
+            f"{file}: expected one sheet with a table among {workbook.sheet_names[:8]}, received "
+            f"{len(sheets)}; choose with --sheet, or save that sheet by itself"
+        )
+    return _tables(file, _sheet_rows(sheets[0]), layout)
 
 
-def _fit(rows: list[list[str]], separator: str, layout: Layout) -> tuple[bool, int]:
-    """How well a separator brings out values. `csv.Sniffer` is misled by titles and decimal commas."""
+def _sheet_rows(sheet: Any) -> Iterator[Row]:
+    def as_text(cell: Any) -> str:
+        if isinstance(cell, float) and cell.is_integer():  # A spreadsheet keeps 15 digits.
+            return str(int(cell)) if abs(cell) < 1e15 else f"{cell:.14E}"
+        return str(cell).replace(_JOIN, "")
+
+    rows = enumerate((_JOIN.join(map(as_text, cells)) for cells in sheet.iter_rows()), 1)
+    return (row for row in rows if row[1].strip(_JOIN + " "))
+
+
+def _cells(joined: str) -> list[str]:
+    return [cell.strip() for cell in joined.split(_JOIN)]
+
+
+def _top(rows: Iterator[Row | None]) -> list[list[str]]:
+    return [_cells(row[1]) for row in islice(rows, _TOP_ROWS) if row]
+
+
+def _values_in(cells: list[str], layout: Layout, separator: str = ",") -> int:
     count = 0
-    for cells in rows:
-        if separator in _WEAK_SEPARATORS and any(re.search('[,;|\t]"', cell) for cell in cells):
-            continue  # It has cut into a quoted cell.
-        values = [(cell, size) for cell in cells if (size := _count_values(cell, layout))]
-        for cell, size in values:
-            if size == 1 or cell.isalnum() or BRACKETED.match(cell):
-                count += size
-            elif separator not in _WEAK_SEPARATORS:  # A list with no brackets may be a row left unsplit.
-                count += size if len(cells) > 1 else 0
-            elif len(cells) == 2 or (separator == " " and len(cells) > len(values) == 1):
-                # "Ann:0.5,0.1" is a name and a list, but the 7 of "Agent 7,0.1" belongs to the name.
-                count += size if "." in lists_in(cell)[0][0] else size - 2
-    return any(map(_has_numbered_headings, rows)), count
+    for cell in cells:
+        kind = kind_of(cell, layout.templates)
+        if kind is not Kind.VECTOR or cell.isalnum():
+            count += len(cell) if kind is Kind.VECTOR else kind in NUMERIC
+        elif BRACKETED.match(cell) or (len(cells) > 1 and separator != " "):  # Else a row left unsplit.
+            count += sum(map(len, lists_in(cell)))
+    return count
 
 
-@dataclass
-class _GridTable(Table):
-    joined_rows: Sequence[str] = ()
-
-    def column(self, index: int) -> list[str]:
-        from_end = len(self.names) - index  # Splitting from the nearer end leaves the values unsplit.
-        if index < from_end:
-            return [row.split(JOIN, index + 1)[index].strip() for row in self.joined_rows]
-        return [row.rsplit(JOIN, from_end)[-from_end].strip() for row in self.joined_rows]
-
-    def sample(self) -> list[Sequence[Any]]:
-        return list(zip(*map(cells_of, self.joined_rows[:SAMPLE_ROWS]), strict=True))
-
-    def numbers(self, indices: Sequence[int]) -> NDArray[Any]:
-        lines = (row.replace(",", ".").replace("\n", " ") for row in self.joined_rows)
-        return np.loadtxt(lines, delimiter=JOIN, usecols=indices, comments=None, ndmin=2)
+def _is_numbering(cells: list[str]) -> bool:
+    """Whether this is the header 0, 1, 2... that pandas gives to unnamed columns."""
+    return len(numbers := [cell for cell in cells if number_in(cell) is not None]) > 3 and counts_up(numbers)
 
 
-def cells_of(joined: str) -> list[str]:
-    return [cell.strip() for cell in joined.split(JOIN)]
-
-
-def _count_values(cell: str, layout: Layout) -> int:
-    if (kind := kind_of(cell, layout.templates)) is not Kind.VECTOR:
-        return int(kind in (Kind.WHOLE, Kind.FRACTION))
-    return len(cell) if cell.isalnum() else sum(map(len, lists_in(cell)))
-
-
-def values_in_row(cells: list[str], layout: Layout) -> int:
-    """None in the header 0, 1, 2... that pandas gives to unnamed columns."""
-    counts = [_count_values(cell, layout) for cell in cells]
-    numbers = [cell for cell, count in zip(cells, counts, strict=True) if count]
-    return 0 if len(numbers) > 3 and counts_up(numbers) else sum(counts)
-
-
-def _has_numbered_headings(cells: list[str]) -> bool:
-    return bool(numbered_runs({index: cell for index, cell in enumerate(cells) if cell[:1].isalpha()}))
-
-
-def _is_heading(cell: str, layout: Layout) -> bool:
-    """Whether an option names it, or it is a word that we know. Key is also a surname."""
+def _has_heading(cells: list[str], layout: Layout) -> bool:
+    """Whether a cell is named by an option, or is a word that we know."""
     options = [layout.subject_column, *layout.group_columns, *layout.attribute_columns]
-    if any(name and number_in(str(name)) is None and is_called(cell, name) for name in options):
+    if any(is_called(cell, name) for name in options if name and not str(name).isdecimal() for cell in cells):
         return True
-    names_values = means("embedding", cell, whole=True) and not layout.details_only
-    return names_values or (means("subject", cell, whole=True) and cell.lower() != "key")
+    return any(means("subject", cell, whole=True) for cell in cells)
 
 
-def grid_tables(file: str, rows: Iterator[Row | None], layout: Layout) -> Iterator[Table]:
-    """None among the rows is a pause in live input."""
-    top, counts = list[Row](), list[int]()
-    pause: list[None] = []
-    for row in rows:
-        if row:
-            top.append(row)
-            counts.append(values_in_row(cells_of(row[1]), layout))
-        elif max(counts, default=0) > 2:
-            pause = [None]
-        if pause or len(top) == TOP_ROWS:
-            break
-    if not top:
-        return
-    header = None
-    if layout.details_only or not any(counts):
-        names, start = _header_of_details(file, top, layout)
-    else:
-        first = next(index for index, count in enumerate(counts) if count > max(counts) / 2)
-        names, start = _header_above(top, first, layout)
-        header = top[start - 1][1] if any(names) else None
-    check_shape(file, 0, len(names) // 2)  # Leaves room for the details beside the values.
-    # Appending to a file repeats its header, and 0, 1, 2... would pass for values.
-    below = (row for row in chain(top[start:], pause, rows) if row is None or row[1] != header)
-    for chunk in chunks(below, min(batch_rows(len(names)), 2048)):
-        joined_rows = [_with_width(file, row, names) for row in chunk]
-        yield _GridTable(file, names, [number for number, _ in chunk], joined_rows=joined_rows)
+def _tables(file: str, rows: Iterator[Row | None], layout: Layout) -> Iterator[Table]:
+    if top := next(chunks(rows, _TOP_ROWS), []):
+        names, start = _header(file, top, layout)
+        check_shape(file, 0, len(names) // 2)  # Leaves room for the details beside the values.
+        header = top[start - 1][1] if any(names) else None  # Appending to a file repeats it.
+        rows = chain(top[start:], [None] if len(top) < _TOP_ROWS else [], rows)  # The pause that ended `top`.
+        for chunk in chunks(
+            (row for row in rows if not row or row[1] != header), batch_rows(len(names), 2048)
+        ):
+            joined_rows = [_with_width(file, row, names) for row in chunk]
+            yield _TextTable(file, names, [number for number, _ in chunk], joined_rows=joined_rows)
 
 
-def _header_above(top: list[Row], first: int, layout: Layout) -> tuple[list[str], int]:
-    """The columns' names and the index of the first row of data, given the first row that has values."""
-    data = cells_of(top[first][1])
-    above = [(_as_header(top[index][1], data, layout), index + 1) for index in range(first)]
-    headers = [(names, start) for names, start in above if names]
-    # Below "name,embedding", a row "Ann,failed" is somebody's, though it could pass for a header.
-    known = [header for header in headers if any(_is_heading(name, layout) for name in header[0])]
-    if headers:
-        return (known or headers)[-1]
+def _header(file: str, top: list[Row], layout: Layout) -> tuple[list[str], int]:
+    """The columns' names, and the index of the first row of data."""
+    rows = [_cells(joined.rstrip(_JOIN)) for _, joined in top]
+    counts = [
+        0 if layout.details_only or _is_numbering(cells) else _values_in(cells, layout) for cells in rows
+    ]
+    sizes = counts if any(counts) else [len(cells) for cells in rows]
+    first = next(index for index, size in enumerate(sizes) if size > max(sizes) / 2)
+    unnamed = [""] * (top[first][1].count(_JOIN) + 1)
+    if not any(
+        counts
+    ):  # With no values to go by, the header is the first full row, if it has a known heading.
+        is_header = not _is_surname(file, rows[first], layout) and _has_heading(rows[first], layout)
+        return (_cells(top[first][1]), first + 1) if is_header else (unnamed, 0)
+    headers = [
+        (names, at + 1) for at in range(first) if (names := _as_header(top[at][1], rows[first], layout))
+    ]
+    if (
+        headers
+    ):  # Below "name,embedding", a row "Ann,failed" is somebody's, though it could pass for a header.
+        return max(headers, key=lambda header: _has_heading(header[0], layout))
     # A title stands alone or apart. Any other row may be a subject with no values: it is kept, and reported.
-    spacing = top[first + 1][0] - top[first][0] if first + 1 < len(top) else 1
-    start = first
-    while start and top[start][0] - top[start - 1][0] <= spacing:
-        joined = top[start - 1][1]
-        if (JOIN not in joined and len(data) > 1) or _REMARK.match(joined):
-            break
-        start -= 1
-    return [""] * len(data), start
+    gaps = [below[0] - above[0] for above, below in pairwise(top)] + [1]
+    alone = [
+        bool(re.match("#|sep=", joined)) or (_JOIN not in joined and len(unnamed) > 1) for _, joined in top
+    ]
+    return unnamed, max((at + 1 for at in range(first) if alone[at] or gaps[at] > gaps[first]), default=0)
 
 
 def _as_header(joined: str, data: list[str], layout: Layout) -> list[str] | None:
-    names = cells_of(re.sub("^# *", "", joined))  # as numpy.savetxt writes a header
-    if joined.startswith("#" + JOIN) and len(names) > len(data):
-        del names[0]
-    if counts_up([name for name in names if number_in(name) is not None]):
-        return names
-    filled, width = _without_empty_end(names), len(_without_empty_end(data))
-    counts = {index: count for index, cell in enumerate(data) if (count := _count_values(cell, layout))}
-    values = [index for index, count in counts.items() if count > 1] or list(counts)
-    embedding = next((index for index, name in enumerate(filled) if means("embedding", name)), None)
-    if embedding is not None and width - len(filled) > 1 and len(values) > 1:
-        # "name,encoding" above a column for each value.
-        spread = [f"{filled[embedding]} {number + 1}" for number in range(width - len(filled) + 1)]
-        return [*filled[:embedding], *spread, *filled[embedding + 1 :]]
-    worded = sum(bool(_WORDS.fullmatch(names[index])) for index in values if index < len(names))
-    wide_enough = len(names) > max(1, len(data) / 2) or embedding is not None
-    return names if wide_enough and worded > len(values) / 2 else None
+    """A header has words, or 0, 1, 2..., above the values."""
+    names = _cells(re.sub("^# *", "", joined))  # as numpy.savetxt writes it
+    names = names[1:] if joined.startswith("#" + _JOIN) and len(names) > len(data) else names
+    kinds = [kind_of(cell, layout.templates) for cell in data]
+    values = [index for index, kind in enumerate(kinds) if kind is Kind.VECTOR]
+    values = values or [index for index, kind in enumerate(kinds) if kind in NUMERIC]
+    named = next((index for index, name in enumerate(names) if means("embedding", name)), None)
+    missing = len(data) - len(_cells(joined.rstrip(_JOIN)))
+    if named is not None and missing > 1 and len(values) > 1:  # "name,encoding" above a column for each value
+        names[named : named + 1] = [f"{names[named]} {number}" for number in range(1, missing + 2)]
+    words = sum(bool(_WORD.fullmatch(names[index])) for index in values if index < len(names))
+    is_worded = words > len(values) / 2 and (len(names) > 1 or named is not None)
+    return names if is_worded or counts_up([name for name in names if name.isdecimal()]) else None
 
 
-def _without_empty_end(cells: list[str]) -> list[str]:
-    return JOIN.join(cells).rstrip(JOIN).split(JOIN)
-
-
-def _header_of_details(file: str, top: list[Row], layout: Layout) -> tuple[list[str], int]:
-    """With no values to go by, the header is the first row below any titles, if it has a known heading."""
-    rows = [_without_empty_end(cells_of(joined)) for _, joined in top]
-    first = next(index for index, cells in enumerate(rows) if len(cells) > max(map(len, rows)) / 2)
-    cells = rows[first]
-    could_be_surname = cells[0].lower() == "key" or (
-        len(cells) == 1 and re.fullmatch("[A-Z][a-z]+", cells[0])
-    )
-    if could_be_surname and means("subject", cells[0]) and not _ALWAYS_A_HEADING.fullmatch(cells[0]):
-        if not layout.subject_column:
-            raise InputFileError(
-                f"{file}, row {top[first][0]}: {cells[0]!r} could be a heading or a subject; give "
-                f"--subject-column {cells[0]} if it is a heading, or --subject-column 1 if it is a subject"
-            )
-        if layout.subject_column in ("1", "first"):
-            return [""] * len(cells), 0
-    if any(_is_heading(cell, layout) for cell in cells):
-        return cells_of(top[first][1]), first + 1
-    return [""] * len(cells_of(top[0][1])), 0
+def _is_surname(file: str, cells: list[str], layout: Layout) -> bool:
+    """Whether a first cell such as Key, which is also a heading that we know, is a subject."""
+    word = cells[0] if len(cells) == 1 or cells[0].lower() == "key" else ""
+    if not (re.fullmatch("(?!Subject|Name|Id|Label)[A-Z][a-z]+|key|KEY", word) and means("subject", word)):
+        return False
+    if not layout.subject_column:
+        raise InputFileError(
+            f"{file}: {word!r} could be a heading or a subject; give --subject-column {word} if it is a "
+            "heading, or --subject-column 1 if it is a subject"
+        )
+    return layout.subject_column in ("1", "first")
 
 
 def _with_width(file: str, row: Row, names: list[str]) -> str:
     """Empty cells at the end of a row, or of the header, do not count."""
     number, joined = row
-    surplus = joined.count(JOIN) + 1 - len(names)
-    if surplus > 0 and not any(cells_of(joined)[len(names) :]):
-        return joined.rsplit(JOIN, surplus)[0]
-    if surplus < 0 and any(names) and not any(names[surplus:]):
-        return joined + JOIN * -surplus
-    if surplus:
+    surplus = joined.count(_JOIN) + 1 - len(names)
+    if surplus > 0 and not any(_cells(joined)[len(names) :]):
+        return joined.rsplit(_JOIN, surplus)[0]
+    if surplus > 0 or (surplus < 0 and (any(names[surplus:]) or not any(names))):
         raise InputFileError(
             f"{file}, row {number}: expected {len(names)} columns, received {len(names) + surplus}; "
-            "look for a missing value, or a separator in text that is not in quotes"
+            "look for a missing value or quote, or a separator in text that is not in quotes"
         )
-    return joined
+    return joined + _JOIN * -surplus

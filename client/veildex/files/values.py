@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,9 @@ def to_batch(table: Table, roles: Roles, layout: Layout) -> Batch:
         read = cells.to_subject if layout.labels_required else cells.to_text
         subjects = for_each_embedding(table.convert(roles.subject, read))
         source = f"column {table.title(roles.subject)}"
-    if roles.groups:
+    if layout.group_columns:
         groups = for_each_embedding(_groups(table, roles.groups, layout.group_separator))
-    if roles.attributes:
+    if layout.attribute_columns:
         attributes = for_each_embedding(_attributes(table, roles.attributes))
     return Batch(values, subjects, groups, attributes, bits, where=places.where, subjects_source=source)
 
@@ -96,10 +97,10 @@ def _pack(values: NDArray[Any], places: Table, layout: Layout) -> tuple[NDArray[
 
 def _groups(table: Table, indices: Sequence[int], separator: str | None) -> list[list[str]]:
     columns = [table.convert(index, lambda cell: cells.to_groups(cell, separator)) for index in indices]
-    return [list(dict.fromkeys(name for cell in row for name in cell)) for row in zip(*columns, strict=True)]
+    return [list(dict.fromkeys(chain(*row))) for _, *row in zip(table.rows, *columns, strict=True)]
 
 
 def _attributes(table: Table, indices: Sequence[int]) -> list[dict[str, str]]:
     names = [table.names[index].removeprefix(OUTER) or str(index + 1) for index in indices]
-    rows = zip(*(table.convert(index, cells.to_text) for index in indices), strict=True)
-    return [{name: text for name, text in zip(names, row, strict=True) if text} for row in rows]
+    rows = zip(table.rows, *(table.convert(index, cells.to_text) for index in indices), strict=True)
+    return [{name: text for name, text in zip(names, row, strict=True) if text} for _, *row in rows]
