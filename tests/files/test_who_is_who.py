@@ -279,7 +279,7 @@ NAMED = {
     "printed Python.*savez": repr([[name, np.array(vector)] for name, vector in PAIRS]),
     "compressed; unpack": gzip.compress(b"a,1,2"),
     "row 2.*DeepFace": delimited(
-        [["name", "embedding"], *([n, [{"embedding": v, "x": 1}]] for n, v in PAIRS)]
+        [["name", "embedding"], *([n, [{"embedding": v, "x": 1, "y": 2}]] for n, v in PAIRS)]
     ),
     "row 2.*base64": delimited([["name", "encoding"], ["ann", base64.b64encode(X[0]).decode()]]),
     "row 1, .*not valid JSON": "// faces\n" + json.dumps({"subject": "ann", "embedding": V[0]}),

@@ -45,18 +45,20 @@ class _NpyStream:
 
     def __init__(self, file: str, stream: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.file, self.stream, self.shape, self.dtype = file, stream, shape, dtype
+        self._origin = stream.tell() if isinstance(stream, io.BufferedReader) and stream.seekable() else None
 
     def __getitem__(self, index: tuple[slice, ...]) -> NDArray[Any]:
         axis, rows = len(index) - 1, index[-1]
         if math.prod(self.shape[:axis]) == 1:
             shape = (rows.stop - rows.start, *self.shape[axis + 1 :])
             return self._read(shape, is_last=rows.stop == self.shape[axis])
-        if not (isinstance(self.stream, io.BufferedReader) and self.stream.seekable()):
+        if self._origin is None or len(self.shape) != 2:
             return self._whole[index]
-        start = self.stream.tell()
-        mapped = np.memmap(self.stream, self.dtype, "r", start, self.shape)  # Anew, so that pages are freed.
-        self.stream.seek(start)
-        return np.array(mapped[index])
+        pieces = []  # A memory map would be simpler, but its pages count as memory in use.
+        for row in range(self.shape[0]):
+            self.stream.seek(self._origin + (row * self.shape[1] + rows.start) * self.dtype.itemsize)
+            pieces.append(self._read((rows.stop - rows.start,), is_last=False))
+        return np.array(pieces)
 
     @cached_property
     def _whole(self) -> NDArray[Any]:

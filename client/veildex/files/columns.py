@@ -99,7 +99,12 @@ def _numbered(table: Table, columns: list[_Column]) -> list[list[_Column]]:
         sorted(run) for run in families.values() if len(run) > 2 and any(c.kind in NUMERIC for _, c in run)
     ]
     for run in runs:
-        for expected, (received, column) in enumerate(run, run[0][0]):
+        start, first = run[0]
+        if first.name == "1" and (first.position - 1, Kind.FRACTION) in (
+            (c.position, c.kind) for c in columns
+        ):
+            start = 0  # pandas counts from 0, so the column before has lost its heading.
+        for expected, (received, column) in enumerate(run, start):
             if received != expected:
                 raise InputFileError(
                     f"{table.file}: a numbered column is missing or repeated at {column.name!r}; "

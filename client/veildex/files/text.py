@@ -65,7 +65,11 @@ def text_tables(file: str, lines: Iterator[str], layout: Layout) -> Iterator[Tab
     elif len(marks := [mark[1] for mark in map(_NAME_THEN_VALUES.match, filled) if mark]) > len(filled) / 2:
         separator = marks[0]
     else:  # The one with which `csv` finds the most values: its `Sniffer` is misled by decimal commas.
-        tops = {each: _top(_rows(iter(head), each)) for each in ",\t;| " if each in "".join(filled)}
+        text = "\n".join(filled)
+        separators = (
+            ",\t;|" if re.search(r'[,\t;|]"\S', text) else ",\t;| "
+        )  # A space would cut a quoted cell.
+        tops = {each: _top(_rows(iter(head), each)) for each in separators if each in text}
         separator = next(iter(tops), ",")
         if len(tops) > 1:
             separator = max(tops, key=lambda each: sum(_values_in(row, layout, each) for row in tops[each]))
