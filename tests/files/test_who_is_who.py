@@ -15,6 +15,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from scipy.io import savemat
 
 import veildex
 from saving import delimited, saved, write
@@ -95,6 +96,8 @@ READ = {
     "names under a number": (delimited([range(9), *([*v, n] for n, v in PAIRS)]), FOUR),
     "one or several by name": (saved(np.savez, ann=X[:2], bob=X[2], cy=X[3]), ["ann", "ann", "bob", "cy"]),
     "colon and commas": (lines("{}:{}\n", ","), FOUR),
+    "colon below remarks": ("# a\n" * 5 + lines("{}:{}\n", ","), FOUR),
+    "numbered labels below MATLAB's columns": (saved(savemat, {"X": X.T, "labels": [1, 2, 3, 4]}), [*"1234"]),
     "colon and spaces": (lines("{}: {}\n", " "), FOUR),
     "space and commas": (lines("{} {}\n", ","), FOUR),
     "a tensor in a cell": (lines("{},\"tensor([{}], device='cuda:0')\"\n", ", "), FOUR),
@@ -162,6 +165,12 @@ ASKED = {
     "pandas by index": (FRAME.to_json(orient="index"), "either level", {"subjects_from": "keys"}, FOUR),
     "keys both ways": (pd.DataFrame(X).to_json(), "either level", {"embeddings_in": "columns"}, None),
     "HDF5 groups": (hdf5({f"{n}/embedding": v for n, v in PAIRS}), "ann", {"subjects_from": "keys"}, FOUR),
+    "a struct each": (
+        saved(savemat, {n: {"feat": v} for n, v in PAIRS}),
+        "one name",
+        {"subjects_from": "keys"},
+        FOUR,
+    ),
     "two sheets": (
         workbook(old=[HEADER, *ROWS[:2]], new=[HEADER, *ROWS]),
         "'old', 'new'",
@@ -200,6 +209,10 @@ def test_a_key_that_first_appears_late(save):
     assert (found.groups, found.attributes) == ([[]] * 1499 + [["north"]], [{}] * 1499 + [{"desk": "7"}])
     with pytest.raises(InputFileError, match="--group-column names 'sight'"):
         read_embeddings("input", group_columns="sight")
+
+
+def test_a_colon_before_whole_numbers():
+    assert read("ann:81,-3,7,2\nbob:-34,5,1,9\n") == (["ann", "bob"], [[81, -3, 7, 2], [-34, 5, 1, 9]])
 
 
 def test_probes_need_no_certain_subject():

@@ -100,16 +100,17 @@ def _npz_arrays(file: str, archive: ZipFile) -> Iterator[tuple[str, Stored]]:
         yield name.removesuffix(".npy"), _npy_array(file, archive.open(name))
 
 
-def _mat5_arrays(variables: Record) -> Iterator[tuple[str, Stored]]:
+def _mat5_arrays(variables: Record, layout: Layout) -> Iterator[tuple[str, Stored]]:
     """The fields of a struct count as variables."""
     for name, value in variables.items():
         if isinstance(value, list) and value and isinstance(value[0], dict):  # An array of structs.
             value = {field: [item[field] for item in value] for field in value[0]}
         if isinstance(value, dict):
-            yield from _mat5_arrays(value)
+            for field, array in _mat5_arrays(value, layout):  # A struct for each subject bears their name.
+                yield name if layout.subjects_from == "keys" and names_values(field, layout) else field, array
         elif not name.startswith("__"):
-            array = np.fromiter(value, object) if isinstance(value, list) else np.atleast_1d(value)
-            yield name, Stored(np.strings.rstrip(array, " ") if array.dtype.kind == "U" else array)
+            cells = np.fromiter(value, object) if isinstance(value, list) else np.atleast_1d(value)
+            yield name, Stored(np.strings.rstrip(cells, " ") if cells.dtype.kind == "U" else cells)
 
 
 def _hdf5_arrays(file: str, root: Any, layout: Layout, matlab: bool) -> list[tuple[str, Stored]]:
@@ -120,8 +121,9 @@ def _hdf5_arrays(file: str, root: Any, layout: Layout, matlab: bool) -> list[tup
         raise InputFileError(f"{file} is a pandas store; use pandas.read_hdf, then to_parquet")
     arrays = [PurePosixPath(path) for path in paths if hasattr(root[path], "shape") and path[0] != "#"]
     groups = sorted({path.parent.name for path in arrays} - {""})
-    by_group = layout.subjects_from == "keys" and not all(map(is_field, groups))
-    if len(groups) > 1 and not (by_group or matlab or all(map(is_field, groups))):
+    named = [path for path in arrays if names_values(path.name, layout)]
+    by_group = layout.subjects_from == "keys" and (len(groups) > 1 or bool(named))
+    if len(groups) > 1 and len(named) != 1 and not by_group:
         raise InputFileError(f"{file} has the groups {groups[:8]}; for subjects, give --subjects-from keys")
     names = [(by_group and path.parent.name) or path.name for path in arrays]
     return [
@@ -162,7 +164,7 @@ def array_tables(source: Source, layout: Layout) -> Iterator[Table]:
                 raise InputFileError(f"{file}: {name!r} {_MATLAB_OBJECT}")
             _loadable(file, 4 * math.prod(shape))
         variables = import_module("scipy.io").loadmat(stream, simplify_cells=True)
-        yield from _tables(file, list(_mat5_arrays(variables)), layout, matlab)
+        yield from _tables(file, list(_mat5_arrays(variables, layout)), layout, matlab)
     else:
         with import_module("h5py").File(stream) as root:
             yield from _tables(file, _hdf5_arrays(file, root, layout, matlab), layout, matlab)
@@ -182,7 +184,9 @@ def _tables(file: str, named: list[tuple[str, Stored]], layout: Layout, matlab: 
         yield from record_tables(file, enumerate(records, 1))
         return
     if len(arrays) < len(named):
-        raise InputFileError(f"{file} has several arrays of one name; give each a name of its own")
+        raise InputFileError(
+            f"{file} has several arrays of one name; for subjects, give --subjects-from keys"
+        )
     subjects = [name for name in arrays if means("subject", name)]
     main = only_holder(file, subjects[:1] if subjects and layout.details_only else holders or list(arrays))
     matrix = arrays[main] if layout.details_only else _as_rows(arrays[main])

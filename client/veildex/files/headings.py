@@ -19,7 +19,7 @@ _MEANINGS = {
     "index": r"|index|unnamed\d+|indexlevel\d+",
     "file": rf"({_FILE})s?({_FILE}|name|id)?s?",
     "wrapper": r"arr\d+|data|database|db|faces?|gallery|items|mean|output|people|points|records|results?"
-    r"|rows|staff|values|x",
+    r"|rows|staff|values|x|y",
 }
 # Words for what is never a person's id. A word that is missing here costs a question, not a wrong subject.
 _DETAIL = re.compile(

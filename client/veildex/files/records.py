@@ -45,7 +45,9 @@ def find_holders(members: Record, layout: Layout) -> list[str]:
     likely = [key for key in shapes if not means("geometry", key)]
     likely = named or [key for key in likely if not is_detail(key) and not means("subject", key)] or likely
     main = max((shapes[key] for key in likely), key=lambda shape: (len(shape) > 1, shape[-1]), default=(-1,))
-    rivals = {key for key in likely if shapes[key] != main[:1]}  # The others are columns beside a matrix.
+    if len(main) > 1:  # Beside a matrix, labels and the like are columns.
+        shapes = {key: shape for key, shape in shapes.items() if len(shape) > 1 or not is_field(key)}
+    rivals = {key for key in likely if shapes.get(key) != main[:1]}
     return [key for key in shapes if key in rivals or shapes[key][-1] == main[-1]]
 
 
@@ -61,7 +63,7 @@ def only_holder(file: str, holders: list[str]) -> str:
 def parallel_columns(file: str, members: Record, main: str, rows: int, layout: Layout) -> Record:
     """The members that have an item for each row of `main`. Labels must."""
     for name, member in () if layout.subject_column or layout.labels else members.items():
-        if means("class names", name) and not members.keys() & {"subject", "subjects"}:
+        if means("class names", name) and not (layout.probes or members.keys() & {"subject", "subjects"}):
             raise InputFileError(f"{file}: labels may index {name!r}; give --labels FILE or --subject-column")
         if len(member) != rows and means("subject", name):
             raise InputFileError(f"{file}: {main!r} has {rows:,} rows, but {name!r} has {len(member):,}")

@@ -23,7 +23,8 @@ from veildex.limits import DIMENSION_MAX
 Row = tuple[int, str]  # a row's number and its joined cells
 _JOIN = "\0"  # between the cells of a row; a list of cells for each row would cost more than parsing them
 _TOP_ROWS = 16  # The header and the first row of data are among these.
-_NAME_THEN_VALUES = re.compile(r'[^\t,;|:="]+?([:=](?= *[-+\[]*\d*[. ]-?\d)| (?=-?\d*\.\S+,))')
+# "ann:0.1,0.2", "ann: 1 2" or "ann 0.1,0.2", but not "10:00:00.5,0.1" or "Agent 7,0.1"
+_NAME_THEN_VALUES = re.compile(r'[^\t,;|:="]+?([:=](?= *[-+\[]*\d*(\.|e-| -?|,-?\d+,-?)\d)| (?=-?\d*\.\S+,))')
 _WORD = re.compile(r"(?!(none|null|n/?a|nan)$)[^\W\d].{0,39}", re.I)
 
 # A list in a cell can pass `csv.field_size_limit`. Each instance of the module has its own limit.
@@ -62,7 +63,7 @@ def text_tables(file: str, lines: Iterator[str], layout: Layout) -> Iterator[Tab
             return _tables(file, (row for row in enumerate(lines, 1) if row[1].strip()), layout)
     elif filled and all(kind_of(line, layout.templates) in NUMERIC for line in filled):  # One embedding.
         return iter([Table(file, [""], [1], [[list(islice(filter(str.strip, lines), DIMENSION_MAX + 1))]])])
-    elif len(marks := [mark[1] for mark in map(_NAME_THEN_VALUES.match, filled) if mark]) > len(filled) / 2:
+    elif marks := _marks_after_names(filled):
         separator = marks[0]
     else:  # The one with which `csv` finds the most values: its `Sniffer` is misled by decimal commas.
         text = "\n".join(filled)
@@ -74,6 +75,13 @@ def text_tables(file: str, lines: Iterator[str], layout: Layout) -> Iterator[Tab
         if len(tops) > 1:
             separator = max(tops, key=lambda each: sum(_values_in(row, layout, each) for row in tops[each]))
     return _tables(file, _rows(lines, separator), layout)
+
+
+def _marks_after_names(lines: list[str]) -> list[str]:
+    """The colons of lines such as "ann:0.1,0.2", if most rows of values are written so."""
+    rows = [line for line in lines if len(line) > max(map(len, lines)) / 2]
+    marks = [mark[1] for mark in map(_NAME_THEN_VALUES.match, rows) if mark]
+    return marks if len(marks) > len(rows) / 2 else []
 
 
 def _head(lines: Iterator[str]) -> list[str]:
@@ -166,11 +174,12 @@ def _is_numbering(cells: list[str]) -> bool:
 
 
 def _has_heading(cells: list[str], layout: Layout) -> bool:
-    """Whether a cell is named by an option, or is a word that we know."""
+    """Whether a cell is named by an option, or is a word that we know. Key is also a surname."""
     options = [layout.subject_column, *layout.group_columns, *layout.attribute_columns]
     if any(is_called(cell, name) for name in options if name and not str(name).isdecimal() for cell in cells):
         return True
-    return any(means("subject", cell, whole=True) for cell in cells)
+    meanings = ["subject"] if layout.details_only else ["subject", "embedding"]
+    return any(means(each, cell, whole=True) for each in meanings for cell in cells if cell.lower() != "key")
 
 
 def _tables(file: str, rows: Iterator[Row | None], layout: Layout) -> Iterator[Table]:
