@@ -113,7 +113,7 @@ def _mat5_arrays(variables: Record, layout: Layout) -> Iterator[tuple[str, Store
             yield name, Stored(np.strings.rstrip(cells, " ") if cells.dtype.kind == "U" else cells)
 
 
-def _hdf5_arrays(file: str, root: Any, layout: Layout, matlab: bool) -> list[tuple[str, Stored]]:
+def _hdf5_arrays(file: str, root: Any, layout: Layout, matlab: bool) -> Iterator[tuple[str, Stored]]:
     """Each array by its own name or, where there is a group for each subject, by its group's."""
     paths = list[str]()
     root.visit(paths.append)
@@ -125,10 +125,8 @@ def _hdf5_arrays(file: str, root: Any, layout: Layout, matlab: bool) -> list[tup
     by_group = layout.subjects_from == "keys" and (len(groups) > 1 or bool(named))
     if len(groups) > 1 and len(named) != 1 and not by_group:
         raise InputFileError(f"{file} has the groups {groups[:8]}; for subjects, give --subjects-from keys")
-    names = [(by_group and path.parent.name) or path.name for path in arrays]
-    return [
-        (name, _hdf5_array(file, root[str(path)], matlab)) for name, path in zip(names, arrays, strict=True)
-    ]
+    for path in arrays:
+        yield (by_group and path.parent.name) or path.name, _hdf5_array(file, root[str(path)], matlab)
 
 
 def _hdf5_array(file: str, data: Any, matlab: bool) -> Stored:
@@ -147,9 +145,8 @@ def _hdf5_array(file: str, data: Any, matlab: bool) -> Stored:
         rows = [row.astype("<u2").tobytes().decode("utf-16-le").rstrip(" ") for row in data[()].T]
         return Stored(np.array(rows))
     cells = (_hdf5_array(file, data.file[reference], matlab=True) for reference in data[()].flat)
-    return Stored(
-        np.fromiter((cell[0 : len(cell)][0 if cell.shape == (1,) else ...] for cell in cells), object)
-    )
+    contents = (cell[0 : len(cell)][0 if cell.shape == (1,) else ...] for cell in cells)
+    return Stored(np.fromiter(contents, object))
 
 
 def array_tables(source: Source, layout: Layout) -> Iterator[Table]:
@@ -167,14 +164,13 @@ def array_tables(source: Source, layout: Layout) -> Iterator[Table]:
         yield from _tables(file, list(_mat5_arrays(variables, layout)), layout, matlab)
     else:
         with import_module("h5py").File(stream) as root:
-            yield from _tables(file, _hdf5_arrays(file, root, layout, matlab), layout, matlab)
+            yield from _tables(file, list(_hdf5_arrays(file, root, layout, matlab)), layout, matlab)
 
 
 def _tables(file: str, named: list[tuple[str, Stored]], layout: Layout, matlab: bool) -> Iterator[Table]:
     """A matrix with columns beside it, or embeddings under each subject's name."""
     arrays = dict(named)
-    holders = [name for name in arrays if names_values(name, layout) and not name.istitle()]
-    holders = holders or [name for name in arrays if arrays[name].dtype.names] or find_holders(arrays, layout)
+    holders = find_holders(arrays, layout) or list(arrays)
     # Matrices alone could as well be `train` and `test`.
     has_vectors = 1 < len(holders) == len(named) and any(len(each.shape) == 1 for each in arrays.values())
     if layout.subjects_from == "keys" or (has_vectors and not any(map(is_field, arrays))):
@@ -184,21 +180,10 @@ def _tables(file: str, named: list[tuple[str, Stored]], layout: Layout, matlab: 
         yield from record_tables(file, enumerate(records, 1))
         return
     if len(arrays) < len(named):
-        raise InputFileError(
-            f"{file} has several arrays of one name; for subjects, give --subjects-from keys"
-        )
+        raise InputFileError(f"{file} has two arrays of one name; for subjects, give --subjects-from keys")
     subjects = [name for name in arrays if means("subject", name)]
-    main = only_holder(file, subjects[:1] if subjects and layout.details_only else holders or list(arrays))
-    matrix = arrays[main] if layout.details_only else _as_rows(arrays[main])
-    if len(matrix.shape) > (3 if names_values(main, layout) else 2):
-        raise InputFileError(f"{file}: expected an embedding in each row, received the shape {matrix.shape}")
-    is_across = layout.embeddings_in == "columns"
-    if matlab and not layout.embeddings_in and len(matrix.shape) == 2:
-        if matrix.shape[0] == matrix.shape[1]:
-            raise InputFileError(f"{file}: {main!r} is square; give --embeddings-in rows or columns")
-        is_across = {len(arrays[name]) for name in subjects} == {matrix.shape[1]}  # Both ways are usual.
-    if is_across and len(arrays[main].shape) > 1:
-        matrix = Stored(matrix.data, transposed=not matrix.transposed)
+    main = only_holder(file, subjects[:1] if subjects and layout.details_only else holders)
+    matrix = arrays[main] if layout.details_only else _oriented(file, arrays, main, layout, matlab)
     beside = {name: array for name, array in arrays.items() if len(array.shape) == 1}
     columns = parallel_columns(file, beside | {main: matrix}, main, len(matrix), layout)
     for rows in _slices(file, matrix):
@@ -208,6 +193,17 @@ def _tables(file: str, named: list[tuple[str, Stored]], layout: Layout, matlab: 
             cells |= {field: block[field] for field in fields}
         names = ["" if name.startswith("arr_") and not layout.embedding_columns else name for name in cells]
         yield Table(file, names, range(rows.start + 1, rows.stop + 1), list(cells.values()))
+
+
+def _oriented(file: str, arrays: dict[str, Stored], main: str, layout: Layout, matlab: bool) -> Any:
+    matrix, is_across = arrays[main], layout.embeddings_in == "columns"
+    if len(matrix.shape) > (3 if names_values(main, layout) else 2):
+        raise InputFileError(f"{file}: expected an embedding in each row, received the shape {matrix.shape}")
+    if matlab and not layout.embeddings_in and len(matrix.shape) == 2:  # Both ways are usual there.
+        if matrix.shape[0] == matrix.shape[1]:
+            raise InputFileError(f"{file}: {main!r} is square; give --embeddings-in rows or columns")
+        is_across = {len(arrays[name]) for name in arrays if means("subject", name)} == {matrix.shape[1]}
+    return _as_rows(Stored(matrix.data, transposed=matrix.transposed != is_across))
 
 
 def _as_rows(array: Stored) -> Any:

@@ -74,9 +74,8 @@ def _values(table: Table, free: list[_Column], layout: Layout) -> list[_Column]:
         fractions = sum(column.kind is Kind.FRACTION for column in bare)
         # Beside a list, a few may be a box and a score. A bad column among them is kept, and reported.
         if fractions > (4 if lists else 0 if choices else 1) or (len(bare) > 1 and not choices):
-            choices.append(
-                [each for each in others if bare[0].position <= each.position <= bare[-1].position]
-            )
+            span = range(bare[0].position, bare[-1].position + 1)
+            choices.append([column for column in others if column.position in span])
     if len(choices := choices or named) != 1:
         starts = [choice[0].position for choice in choices] or range(len(table.names))
         raise InputFileError(
@@ -95,14 +94,11 @@ def _numbered(table: Table, columns: list[_Column]) -> list[list[_Column]]:
     for column in columns:
         if match := re.fullmatch(r"(.*?)(\d+)\W?", column.name):
             families[match[1].casefold()].append((int(match[2]), column))
-    runs = [
-        sorted(run) for run in families.values() if len(run) > 2 and any(c.kind in NUMERIC for _, c in run)
-    ]
+    runs = [sorted(run) for run in families.values() if any(column.kind in NUMERIC for _, column in run)]
+    runs, kinds = [run for run in runs if len(run) > 2], {column.position: column.kind for column in columns}
     for run in runs:
         start, first = run[0]
-        if first.name == "1" and (first.position - 1, Kind.FRACTION) in (
-            (c.position, c.kind) for c in columns
-        ):
+        if first.name == "1" and kinds.get(first.position - 1) is Kind.FRACTION:
             start = 0  # pandas counts from 0, so the column before has lost its heading.
         for expected, (received, column) in enumerate(run, start):
             if received != expected:

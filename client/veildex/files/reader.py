@@ -135,9 +135,8 @@ def _file_batches(path: FilePath, layout: Layout, *, may_name_subject: bool, liv
             named_after = layout.subjects_from or ("file" if is_lone and may_name_subject else None)
             if named_after in ("file", "folder") and os.path.isfile(path):
                 name = stem if named_after == "file" else Path(path).absolute().parent.name
-                batch = replace(
-                    batch, subjects=[name] * len(batch), subjects_source=f"the {named_after}s' names"
-                )
+                origin = f"the {named_after}s' names"
+                batch = replace(batch, subjects=[name] * len(batch), subjects_source=origin)
             if layout.labels_required and not layout.labels and "" in (subjects := batch.subjects or [""]):
                 raise InputFileError(
                     f"{batch.where(subjects.index(''))}: expected a subject, received only values; give "
@@ -188,8 +187,8 @@ def _contents(source: Source, layout: Layout) -> Iterator[Table | Batch]:
         return text.workbook_tables(file, stream, layout)
     if source.format != "text":
         return arrays.array_tables(source, layout)
-    lines, probe = tee(source.lines)
-    first = next((line.lstrip() for line in probe if line.strip() and not line.startswith(_COMMENT)), "")
+    lines, ahead = tee(source.lines)
+    first = next((line.lstrip() for line in ahead if line.strip() and not line.startswith(_COMMENT)), "")
     if template_lines.FIRST_LINE.match(first):
         return template_lines.template_batches(file, lines)
     if _JSON.match(first):
@@ -203,9 +202,9 @@ def read_subjects(path: FilePath, *, column: str | None = None, encoding: str | 
     subjects = list[str]()
     with opened(path, layout) as source:
         for batch, _ in _batches(source, layout):
-            if batch.format or batch.subjects is None:
-                raise InputFileError(
-                    f"{source.file}: expected a list or table of subjects; give --subject-column"
-                )
+            if batch.format:
+                raise InputFileError(f"{source.file}: expected subjects, received a file of templates")
+            if batch.subjects is None:
+                raise InputFileError(f"{source.file}: expected a column of subjects; give --subject-column")
             subjects += batch.subjects
     return subjects

@@ -28,7 +28,7 @@ def _shape(value: Any, layout: Layout) -> tuple[int, ...]:
             return (1, numbered)  # A field for each value, or a person with no face found.
         value = [member for key, member in value.items() if not means("geometry", key)]
     elif hasattr(value, "shape"):
-        return value.shape if value.dtype.kind in "biuf" and value.shape != (1,) else ()
+        return value.shape if value.dtype.kind in "biufV" and value.shape != (1,) else ()
     elif isinstance(value, list) and any(kind_of(cell) in NUMERIC for cell in value[:2]):
         return (len(value),)
     if not isinstance(value, list):
@@ -38,16 +38,18 @@ def _shape(value: Any, layout: Layout) -> tuple[int, ...]:
 
 def find_holders(members: Record, layout: Layout) -> list[str]:
     """The members that could hold the embeddings. One as wide as those may be a person's, so it counts."""
-    named = [key for key in members if names_values(key, layout) and _shape(members[key], layout)]
-    if named and (layout.embedding_columns or not named[0].istitle()):  # Rep, beside Ann, may be a person.
+    named = [key for key in members if names_values(key, layout)]
+    named = [key for key in named if hasattr(members[key], "shape") or _shape(members[key], layout)]
+    could_be_person = named and named[0].istitle() and _shape(members[named[0]], layout)  # Rep, beside Ann
+    if named and (layout.embedding_columns or not could_be_person):
         return named
     shapes = {key: shape for key, value in members.items() if (shape := _shape(value, layout))}
     likely = [key for key in shapes if not means("geometry", key)]
-    likely = named or [key for key in likely if not is_detail(key) and not means("subject", key)] or likely
+    likely = named[:1] or [key for key in likely if not (is_detail(key) or means("subject", key))] or likely
     main = max((shapes[key] for key in likely), key=lambda shape: (len(shape) > 1, shape[-1]), default=(-1,))
     if len(main) > 1:  # Beside a matrix, labels and the like are columns.
         shapes = {key: shape for key, shape in shapes.items() if len(shape) > 1 or not is_field(key)}
-    rivals = {key for key in likely if shapes.get(key) != main[:1]}
+    rivals = {key for key in likely + named if shapes.get(key) != main[:1]}
     return [key for key in shapes if key in rivals or shapes[key][-1] == main[-1]]
 
 

@@ -61,9 +61,9 @@ def name_of(path: FilePath) -> str:
 
 def list_files(paths: Sequence[FilePath], labels: FilePath | None) -> list[FilePath]:
     """Replace each folder with its files, in order of name."""
-    files: list[FilePath] = []
+    files, labels_file = list[FilePath](), Path(labels).resolve() if labels else None
     for path in paths:
-        found = list(_walk(Path(path), labels)) if path != PIPE and os.path.isdir(path) else [path]
+        found = list(_walk(Path(path), labels_file)) if path != PIPE and os.path.isdir(path) else [path]
         if not found:
             raise InputFileError(f"{name_of(path)}: the folder has no files of embeddings")
         files += found
@@ -72,14 +72,12 @@ def list_files(paths: Sequence[FilePath], labels: FilePath | None) -> list[FileP
     return files
 
 
-def _walk(folder: Path, labels: FilePath | None) -> Iterator[FilePath]:
+def _walk(folder: Path, labels: Path | None) -> Iterator[FilePath]:
     with _explained(str(folder)):
         for path in sorted(folder.iterdir()):
             if path.is_dir():
                 yield from () if path.name.startswith((".", "__MACOSX")) else _walk(path, labels)
-            elif not _NOT_DATA.fullmatch(path.name) and not (
-                labels and path.resolve() == Path(labels).resolve()
-            ):
+            elif not _NOT_DATA.fullmatch(path.name) and not (labels and path.resolve() == labels):
                 yield path
 
 

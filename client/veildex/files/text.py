@@ -67,9 +67,8 @@ def text_tables(file: str, lines: Iterator[str], layout: Layout) -> Iterator[Tab
         separator = marks[0]
     else:  # The one with which `csv` finds the most values: its `Sniffer` is misled by decimal commas.
         text = "\n".join(filled)
-        separators = (
-            ",\t;|" if re.search(r'[,\t;|]"\S', text) else ",\t;| "
-        )  # A space would cut a quoted cell.
+        has_quoted_cells = re.search(r'[,\t;|]"\S', text)  # A space would cut into them.
+        separators = ",\t;|" if has_quoted_cells else ",\t;| "
         tops = {each: _top(_rows(iter(head), each)) for each in separators if each in text}
         separator = next(iter(tops), ",")
         if len(tops) > 1:
@@ -187,10 +186,9 @@ def _tables(file: str, rows: Iterator[Row | None], layout: Layout) -> Iterator[T
         names, start = _header(file, top, layout)
         check_shape(file, 0, len(names) // 2)  # Leaves room for the details beside the values.
         header = top[start - 1][1] if any(names) else None  # Appending to a file repeats it.
-        rows = chain(top[start:], [None] if len(top) < _TOP_ROWS else [], rows)  # The pause that ended `top`.
-        for chunk in chunks(
-            (row for row in rows if not row or row[1] != header), batch_rows(len(names), 2048)
-        ):
+        pause = [None] if len(top) < _TOP_ROWS else []  # `chunks` took the one that ended `top`.
+        below = (row for row in chain(top[start:], pause, rows) if row is None or row[1] != header)
+        for chunk in chunks(below, batch_rows(len(names), 2048)):
             joined_rows = [_with_width(file, row, names) for row in chunk]
             yield _TextTable(file, names, [number for number, _ in chunk], joined_rows=joined_rows)
 
@@ -198,30 +196,23 @@ def _tables(file: str, rows: Iterator[Row | None], layout: Layout) -> Iterator[T
 def _header(file: str, top: list[Row], layout: Layout) -> tuple[list[str], int]:
     """The columns' names, and the index of the first row of data."""
     rows = [_cells(joined.rstrip(_JOIN)) for _, joined in top]
-    counts = [
-        0 if layout.details_only or _is_numbering(cells) else _values_in(cells, layout) for cells in rows
-    ]
+    counts = [0 if layout.details_only or _is_numbering(row) else _values_in(row, layout) for row in rows]
     sizes = counts if any(counts) else [len(cells) for cells in rows]
     first = next(index for index, size in enumerate(sizes) if size > max(sizes) / 2)
     unnamed = [""] * (top[first][1].count(_JOIN) + 1)
-    if not any(
-        counts
-    ):  # With no values to go by, the header is the first full row, if it has a known heading.
+    if not any(counts):  # With no values to go by, only a known heading shows a header.
         is_header = not _is_surname(file, rows[first], layout) and _has_heading(rows[first], layout)
         return (_cells(top[first][1]), first + 1) if is_header else (unnamed, 0)
-    headers = [
-        (names, at + 1) for at in range(first) if (names := _as_header(top[at][1], rows[first], layout))
-    ]
-    if (
-        headers
-    ):  # Below "name,embedding", a row "Ann,failed" is somebody's, though it could pass for a header.
+    above = [(_as_header(top[index][1], rows[first], layout), index + 1) for index in range(first)]
+    # The first wins: below "name,embedding", a row "Ann,failed" is somebody's.
+    if headers := [(names, start) for names, start in above if names]:
         return max(headers, key=lambda header: _has_heading(header[0], layout))
     # A title stands alone or apart. Any other row may be a subject with no values: it is kept, and reported.
-    gaps = [below[0] - above[0] for above, below in pairwise(top)] + [1]
-    alone = [
-        bool(re.match("#|sep=", joined)) or (_JOIN not in joined and len(unnamed) > 1) for _, joined in top
-    ]
-    return unnamed, max((at + 1 for at in range(first) if alone[at] or gaps[at] > gaps[first]), default=0)
+    gaps = [lower[0] - upper[0] for upper, lower in pairwise(top)] + [1]
+    for index, (_, joined) in reversed(list(enumerate(top[:first]))):
+        if gaps[index] > gaps[first] or re.match("#|sep=", joined) or (_JOIN not in joined and unnamed[1:]):
+            return unnamed, index + 1
+    return unnamed, 0
 
 
 def _as_header(joined: str, data: list[str], layout: Layout) -> list[str] | None:
