@@ -56,6 +56,7 @@ LABELLED = {
     "decimal commas": "Export;;\n" + WIDE.to_csv(sep=";", decimal=",", index=False),
     "quoted decimal commas": WIDE.to_csv(decimal=",", index=False),
     "pandas index": pd.DataFrame(X).assign(label=NAMES).to_csv(),
+    "numbered headings with a point": pd.DataFrame(X, columns=np.arange(12.0)).assign(label=NAMES).to_csv(),
     "names as the index": pd.DataFrame(X, index=NAMES).to_csv(),
     "extra columns": WIDE.assign(age=[30, 41, 52], score=0.5, camera="door").to_csv(),
     "columns sorted as text": WIDE.sort_index(axis=1).to_csv(index=False),

@@ -16,6 +16,7 @@ from veildex.files.layout import FilePath, Layout
 
 PIPE = "-"
 PAUSE = ""  # among the lines of live input: the next has not arrived, so pass on what there is
+_PAUSE_S = 0.002  # A shorter gap may be just the writer waiting for a core.
 _NOT_DATA = re.compile(
     r"\..*|~\$.*|readme.*|thumbs\.db|desktop\.ini|_success|(_common)?_metadata"
     r"|.*\.(md|jpe?g|png|bmp|gif|tiff?|webp)",
@@ -131,7 +132,7 @@ def _lines(file: str, text: io.TextIOWrapper, *, live: bool) -> Iterator[str]:
             )
         yield line
         # Windows cannot tell whether a pipe has more.
-        if live and (sys.platform == "win32" or not select.select([text], [], [], 0)[0]):
+        if live and (sys.platform == "win32" or not select.select([text], [], [], _PAUSE_S)[0]):
             yield PAUSE
 
 

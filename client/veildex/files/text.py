@@ -167,9 +167,11 @@ def _values_in(cells: list[str], layout: Layout, separator: str = ",") -> int:
     return count
 
 
-def _is_numbering(cells: list[str]) -> bool:
-    """Whether this is the header 0, 1, 2... that pandas gives to unnamed columns."""
-    return len(numbers := [cell for cell in cells if number_in(cell) is not None]) > 3 and counts_up(numbers)
+def _numbering(cells: list[str]) -> list[str] | None:
+    """The names in a header 0, 1, 2... as pandas gives, even if a spreadsheet has made them 0.0, 1.0..."""
+    names = [cell if (number := number_in(cell)) is None else f"{number:g}" for cell in cells]
+    numbers = [name for name in names if number_in(name) is not None]
+    return names if len(numbers) > 3 and counts_up(numbers) else None
 
 
 def _has_heading(cells: list[str], layout: Layout) -> bool:
@@ -196,7 +198,7 @@ def _tables(file: str, rows: Iterator[Row | None], layout: Layout) -> Iterator[T
 def _header(file: str, top: list[Row], layout: Layout) -> tuple[list[str], int]:
     """The columns' names, and the index of the first row of data."""
     rows = [_cells(joined.rstrip(_JOIN)) for _, joined in top]
-    counts = [0 if layout.details_only or _is_numbering(row) else _values_in(row, layout) for row in rows]
+    counts = [0 if layout.details_only or _numbering(row) else _values_in(row, layout) for row in rows]
     sizes = counts if any(counts) else [len(cells) for cells in rows]
     first = next(index for index, size in enumerate(sizes) if size > max(sizes) / 2)
     unnamed = [""] * (top[first][1].count(_JOIN) + 1)
@@ -228,7 +230,8 @@ def _as_header(joined: str, data: list[str], layout: Layout) -> list[str] | None
         names[named : named + 1] = [f"{names[named]} {number}" for number in range(1, missing + 2)]
     words = sum(bool(_WORD.fullmatch(names[index])) for index in values if index < len(names))
     is_worded = words > len(values) / 2 and (len(names) > 1 or named is not None)
-    return names if is_worded or counts_up([name for name in names if name.isdecimal()]) else None
+    is_numbered = counts_up([name for name in names if name.isdecimal()])
+    return _numbering(names) or (names if is_worded or is_numbered else None)
 
 
 def _is_surname(file: str, cells: list[str], layout: Layout) -> bool:
