@@ -21,29 +21,32 @@ def band_ends(symbols: int) -> tuple[int, ...]:
 
 
 @cache
-def _cuts(symbols: int) -> NDArray[np.intp]:
-    """Among margins in rising order: where each band but the last begins, and the place before that."""
-    firsts = symbols - np.array(band_ends(symbols)[:-1], np.intp)
-    return np.array([firsts, firsts - 1])
+def _layout(symbols: int) -> tuple[np.int32, NDArray[np.int32], NDArray[np.uint8]]:
+    """A mask that holds any symbol's index, the indexes, and by rising rank the bands but the last."""
+    ends = band_ends(symbols)[:-1]
+    bands = np.repeat(np.arange(len(ends), dtype=np.uint8), np.diff(ends, prepend=0).astype(int))
+    return (
+        np.int32((1 << (symbols - 1).bit_length()) - 1),
+        np.arange(symbols, dtype=np.int32),
+        bands[::-1].copy(),
+    )
 
 
 def from_margins(margins: NDArray[np.floating]) -> NDArray[np.uint8]:
-    """Turn (probes, symbols) margins, larger for more reliable symbols, into bands."""
-    hints = np.empty(margins.shape, np.uint8)
-    step = max(_CACHED_MARGINS // margins.shape[1], 1)
-    for first in range(0, len(margins), step):
-        _fill(hints[first : first + step], margins[first : first + step])
-    return hints
+    """Turn (probes, symbols) margins, larger for more reliable symbols, into bands.
 
-
-def _fill(hints: NDArray[np.uint8], margins: NDArray[np.floating]) -> None:
-    """A symbol's band is the number of bands whose least margin exceeds its own.
-
-    Sorting the margins is several times quicker than ranking them, which only a tie between two bands needs.
+    Sorting is several times quicker than ranking, so each margin carries its index in its lowest bits.
+    Negative margins, which are too few to leave the last band, are not ranked among themselves.
     """
-    least, next_below = np.sort(margins).take(_cuts(margins.shape[1]), axis=1).swapaxes(0, 1)
-    is_below = margins[:, None, :] < least[:, :, None]
-    np.add.reduce(is_below.view(np.uint8), axis=1, out=hints)
-    for row in (least == next_below).nonzero()[0]:
-        ends = band_ends(margins.shape[1])
-        hints[row, np.argsort(-margins[row])] = np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))
+    probes, symbols = margins.shape
+    mask, indexes, bands = _layout(symbols)
+    hints = np.full(margins.shape, len(band_ends(symbols)) - 1, np.uint8)
+    step = max(_CACHED_MARGINS // symbols, 1)
+    for first in range(0, probes, step):
+        tagged = margins[first : first + step].astype(np.float32, copy=False).view(np.int32) & ~mask
+        tagged |= indexes
+        tagged.sort()
+        reliable = np.bitwise_and(tagged[:, symbols - len(bands) :], mask, dtype=np.intp)
+        for row, chosen in enumerate(reliable, first):
+            hints[row][chosen] = bands
+    return hints

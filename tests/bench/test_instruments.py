@@ -10,7 +10,7 @@ import veildex
 from veildex_tools.bench import methods, report, targets, timing, workload
 from veildex_tools.bench.methods import Found, Method
 from veildex_tools.bench.search import Search, one_in_ten
-from veildex_tools.bench.stage import Settings, Stage
+from veildex_tools.bench.stage import BenchSettings, Stage
 from veildex_tools.bench.timing import Timed
 
 
@@ -98,7 +98,7 @@ def test_each_method_is_set_against_the_faiss_flat_before_it(people):
         return method
 
     seconds = {"first": 1, "FAISS flat": 8, "ours": 2, "FAISS flat, threads 2": 6, "ours, threads 2": 12}
-    with Stage(Settings(people, 400, seconds=0)) as stage:
+    with Stage(BenchSettings(people, 400, seconds=0)) as stage:
         rows = Search(stage).table("Identify", [taking(*each) for each in seconds.items()])
     assert [row["times_flat"] for row in rows] == [None, 1, 4, 1, 0.5]
 

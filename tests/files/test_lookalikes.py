@@ -112,10 +112,11 @@ def test_a_file_whose_name_ends_as_a_heading_does():
 
 
 @pytest.mark.parametrize("name", ["people.json", "people.npz"])
-def test_a_person_who_is_called_like_a_field_drops_nobody(tmp_path, name):
-    people, path = dict(zip(["Ann", "Rep", "Bob"], UNIT.tolist(), strict=False)), tmp_path / name
+@pytest.mark.parametrize("person", ["Rep", "rep"])
+def test_a_person_who_is_called_like_a_field_drops_nobody(tmp_path, name, person):
+    people, path = dict(zip(["Ann", person, "Bob"], UNIT.tolist(), strict=False)), tmp_path / name
     path.write_text(json.dumps(people)) if name.endswith("json") else np.savez(path, **people)
     with pytest.raises(InputFileError, match="--subjects-from keys"):
         read_embeddings(path)
     assert read_embeddings(path, subjects_from="keys").subjects == list(people)
-    assert np.allclose(read_embeddings(path, embedding_columns=["Rep"]).embeddings, UNIT[1:2])
+    assert np.allclose(read_embeddings(path, embedding_columns=[person]).embeddings, UNIT[1:2])

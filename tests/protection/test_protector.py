@@ -279,3 +279,17 @@ def test_fusion_pads_narrow_symbols_in_front():
 def test_importing_loads_neither_numba_nor_cryptography():
     check = "import sys, veildex.protection; assert not {'numba', 'cryptography'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+@pytest.mark.parametrize("dimension, bits", [(512, 2048), (512, 1100), (256, 2048), (1024, 512)])
+def test_a_lone_row_gets_the_bits_of_a_batch_and_nearly_its_hints(dimension, bits):
+    """After the first few, its projections are estimated, and only the doubtful ones computed."""
+    random, protector = np.random.default_rng(bits), Protector(KEY, dimension=dimension, bits=bits)
+    sparse = np.eye(dimension)[:50] + (random.random((50, dimension)) < 0.01)
+    rows = np.concatenate((random.standard_normal((400, dimension)), sparse))
+    together, alone = protector.probe(rows), Templates.concatenate([protector.probe(row) for row in rows])
+    assert np.array_equal(alone.bits, together.bits)
+    bands_apart = np.abs(alone.hints.astype(int) - together.hints)
+    assert bands_apart.max() == 1 and bands_apart.mean() < 0.005
+    # A wrong estimate would be just as exact, since the bound is measured, but every bit would be in doubt.
+    assert protector._scheme._estimator.error_max < 0.1 * 4000**2 / dimension**0.5

@@ -8,7 +8,7 @@ import numpy as np
 import veildex
 from support import unpack
 from veildex_server.storage import blocks
-from veildex_server.storage.rows import Rows, to_words
+from veildex_server.storage.rows import StoredRows, to_words
 from veildex_server.storage.state import Collection
 from veildex_server.storage.texts import Texts
 
@@ -53,7 +53,7 @@ def mates_at(random, protector, faces, threshold, away=None):
 def block_of(folder, templates, number=1, pattern_bits=2):
     """With trees, which `number` seeds. Each template's subject and enrolment id are its row from 1."""
     ids, blank = np.arange(1, len(templates) + 1), Texts.blank(len(templates))
-    rows = Rows(to_words(templates.bits), None, ids, Texts.of(list(map(str, ids))), blank, blank, blank)
+    rows = StoredRows(to_words(templates.bits), None, ids, Texts.of(list(map(str, ids))), blank, blank, blank)
     return blocks.write(folder, number, [rows], templates.format, pattern_bits, True)
 
 

@@ -7,9 +7,9 @@ from support import external, near, pack, random_templates, unpack
 from veildex_server.engine.comparing import (
     Criteria,
     Join,
+    JoinSize,
     Rounds,
     Side,
-    Workload,
     distances,
     join_in_rounds,
     plan_rounds,
@@ -43,7 +43,7 @@ def planned(words, criteria, as_if_rows):
     """The plan for a larger gallery of such rows."""
     apart = distances(words[1:], words[:-1], criteria.symbol_bits)
     shares = np.bincount(apart, minlength=criteria.bits // criteria.symbol_bits + 1) / len(apart)
-    return plan_rounds(criteria, Workload(1, as_if_rows, shares * as_if_rows**2 / 2), budget_ns=np.inf)
+    return plan_rounds(criteria, JoinSize(1, as_if_rows, shares * as_if_rows**2 / 2), budget_ns=np.inf)
 
 
 def found_in_rounds(words, criteria, plan, seed=0):

@@ -6,7 +6,7 @@ from scipy.stats import binom
 
 import veildex
 from search.parts import DIMENSION, KEY, mates_at, population
-from support import external, near, random_templates, unpack
+from support import external, near, pack, random_templates, unpack
 
 MATES, DISTRACTORS = 1500, 3000
 SCHEMES = {
@@ -110,3 +110,25 @@ def test_hints_cut_the_work(embedded_client, random):
         for each, recall in [(probes, None), (protector.protect(faces[:50]), 0.9), (probes, 0.9)]
     )
     assert hinted < plain / 2 < exact / 2 < 0.25
+
+
+@pytest.mark.parametrize("count", [1, 300], ids=["alone", "in tiles"])
+def test_the_screen_stops_only_a_row_whose_start_is_far(embedded_client, random, count):
+    """Errors all in the first 512 bits cannot come from a random key, so only hints allow the screen."""
+    protector = veildex.Protector(KEY, dimension=DIMENSION)
+    faces = population(random, "uniform", 10_000)
+    probe, stored = protector.probe(faces[0]), unpack(protector.protect(faces))
+    unreliable = np.flatnonzero(probe.hints[0] >= 6)  # The sieve reads none of them.
+    stored[1], stored[2] = stored[0], stored[0]
+    stored[1, unreliable[:300]] ^= 1
+    stored[2, unreliable[-300:]] ^= 1
+    gallery = embedded_client.create_gallery("g", protector.format, threshold=500)
+    gallery.enrol([str(row) for row in range(len(faces))], pack(stored, protector.format))
+    embedded_client.compact()
+
+    def found(probe):
+        results = gallery.identify_many(probe[[0] * count], recall=0.9999, strategy="sieve")
+        return {candidate.subject for candidate in results[-1].candidates}
+
+    assert found(probe) == {"0", "2"}
+    assert found(veildex.Templates(probe.bits, probe.format)) == {"0", "1", "2"}

@@ -40,7 +40,8 @@ def find_holders(members: Record, layout: Layout) -> list[str]:
     """The members that could hold the embeddings. One as wide as those may be a person's, so it counts."""
     named = [key for key in members if names_values(key, layout)]
     named = [key for key in named if hasattr(members[key], "shape") or _shape(members[key], layout)]
-    could_be_person = named and named[0].istitle() and _shape(members[named[0]], layout)  # Rep, beside Ann
+    is_like_a_name = named and (named[0].istitle() or len(named[0]) <= 4)  # Vector, or rep beside ann
+    could_be_person = is_like_a_name and _shape(members[named[0]], layout)
     if named and (layout.embedding_columns or not could_be_person):
         return named
     shapes = {key: shape for key, value in members.items() if (shape := _shape(value, layout))}

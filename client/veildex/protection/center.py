@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from veildex.errors import FormatMismatchError, InvalidInputError
-from veildex.protection.arithmetic import Rows
+from veildex.protection.arithmetic import Vectors
 from veildex.protection.key import Key
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Offset(NamedTuple):
 
     people: int
     shared: float  # the mean cosine similarity between two of them
-    center: Rows | None  # if it is worth removing, and they are enough to measure it
+    center: Vectors | None  # if it is worth removing, and they are enough to measure it
 
     def require_centred(self, remedy: str) -> None:
         """Refuse an offset that is plain to see, among too few people to remove it."""
@@ -46,7 +46,7 @@ class Offset(NamedTuple):
             )
 
 
-def measure(units: Iterable[Rows]) -> Offset:
+def measure(units: Iterable[Vectors]) -> Offset:
     """From one unit embedding of each of several people."""
     rows = list(units)
     count = len(rows)
@@ -66,7 +66,7 @@ def measure(units: Iterable[Rows]) -> Offset:
     return Offset(count, shared, mean.astype(np.float32))
 
 
-def checked(center: ArrayLike, dimension: int) -> Rows:
+def checked(center: ArrayLike, dimension: int) -> Vectors:
     """A read-only float32 copy of a caller's centre."""
     expected = f"expected a centre of {dimension} real numbers"
     try:
@@ -84,21 +84,21 @@ def checked(center: ArrayLike, dimension: int) -> Rows:
     return values
 
 
-def length(center: Rows) -> float:
+def length(center: Vectors) -> float:
     return math.hypot(*center.tolist())
 
 
-def digest(center: Rows) -> int:
+def digest(center: Vectors) -> int:
     """31 bits that do not depend on the key, so that a server can tell a new key from a new centre."""
     return int.from_bytes(hashlib.sha256(center.astype("<f4").tobytes()).digest()[:4], "big") >> 1
 
 
-def encrypt(center: Rows, key: Key) -> bytes:
+def encrypt(center: Vectors, key: Key) -> bytes:
     """Deterministic, so that the same key and centre always give the same format."""
     return _cipher(key).encrypt(center.astype("<f4").tobytes(), None)
 
 
-def decrypt(sealed: bytes, key: Key) -> Rows:
+def decrypt(sealed: bytes, key: Key) -> Vectors:
     from cryptography.exceptions import InvalidTag
 
     try:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from veildex.errors import EmbeddingError
-from veildex.protection.arithmetic import Rows, chunks, normalise
+from veildex.protection.arithmetic import Vectors, chunks, normalise
 
 
 def as_rows(embeddings: ArrayLike, dimension: int) -> NDArray[Any]:
@@ -34,7 +34,7 @@ def as_rows(embeddings: ArrayLike, dimension: int) -> NDArray[Any]:
     return rows.reshape(-1, dimension)
 
 
-def unit_rows(rows: NDArray[Any], center: Rows | None, first_row: int) -> Rows:
+def unit_rows(rows: NDArray[Any], center: Vectors | None, first_row: int) -> Vectors:
     """Normalise; with a centre, subtract it and normalise again. Errors count rows from `first_row`."""
     unit = np.empty(rows.shape, np.float32)
     # Both give the same result.

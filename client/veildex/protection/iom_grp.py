@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from veildex import limits
-from veildex.protection.arithmetic import LENGTH, MATRIX_VALUES_MAX, Rows, normals, quantise
+from veildex.protection.arithmetic import LENGTH, MATRIX_VALUES_MAX, Vectors, normals, quantise
 from veildex.protection.key import Key
 from veildex.protection.scheme import Scheme, Symbols, symbol_bits_for
 
@@ -24,14 +24,14 @@ class IomGrp(Scheme):
         directions *= np.float32(LENGTH / longest)  # One factor for all keeps the entries independent.
         self._directions = np.rint(directions, out=directions).reshape(m * q, dimension)
 
-    def encode(self, unit: Rows) -> Symbols:
+    def encode(self, unit: Vectors) -> Symbols:
         symbols: Symbols = self._project(unit).argmax(axis=2)
         return symbols
 
-    def encode_with_margins(self, unit: Rows) -> tuple[Symbols, Rows]:
+    def encode_with_margins(self, unit: Vectors) -> tuple[Symbols, Vectors]:
         projections = self._project(unit)
         symbols = projections.argmax(axis=2)
         return symbols, np.take_along_axis(projections, symbols[..., None], axis=2)[..., 0]
 
-    def _project(self, unit: Rows) -> Rows:
+    def _project(self, unit: Vectors) -> Vectors:
         return (quantise(unit) @ self._directions.T).reshape(len(unit), self.symbols, -1)

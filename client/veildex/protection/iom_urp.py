@@ -6,7 +6,7 @@ Each of m symbols multiplies p permutations of the embedding, and names the larg
 import numpy as np
 
 from veildex import limits
-from veildex.protection.arithmetic import MATRIX_VALUES_MAX, Rows, chunks, permutations, quantise
+from veildex.protection.arithmetic import MATRIX_VALUES_MAX, Vectors, chunks, permutations, quantise
 from veildex.protection.key import Key
 from veildex.protection.scheme import Scheme, Symbols, symbol_bits_for
 
@@ -26,7 +26,7 @@ class IomUrp(Scheme):
             words = np.frombuffer(key.stream(4 * p * dimension, "permutation", symbol), "<u4")
             self._coordinates[:, symbol] = permutations(words.reshape(p, dimension))[:, :k]
 
-    def encode(self, unit: Rows) -> Symbols:
+    def encode(self, unit: Vectors) -> Symbols:
         symbols = np.empty((len(unit), self.symbols), np.uint8)
         for rows in chunks(*unit.shape):
             # Transposed, so that picking a coordinate copies it for many embeddings at once.

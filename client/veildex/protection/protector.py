@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from veildex import hints, limits
 from veildex.errors import FormatMismatchError, InvalidInputError
 from veildex.protection import center as centers
-from veildex.protection.arithmetic import Rows, chunks, rotate
+from veildex.protection.arithmetic import Vectors, chunks, rotate
 from veildex.protection.biohash import BioHash
 from veildex.protection.embeddings import as_rows, unit_rows
 from veildex.protection.iom_grp import IomGrp
@@ -139,7 +139,7 @@ class Protector:
         return protector
 
     @property
-    def center(self) -> Rows | None:
+    def center(self) -> Vectors | None:
         """The centre in the clear, to carry over to a protector with a new key."""
         return self._center
 
@@ -186,7 +186,7 @@ class Protector:
             bits[chunk] = pack(symbols, format.symbol_bits)
         return Templates(bits, format, bands if hinted else None)
 
-    def _encode(self, unit: Rows) -> Symbols:
+    def _encode(self, unit: Vectors) -> Symbols:
         """Hold a plug-in to its word, since packing would silently cut a symbol that is too wide."""
         symbols = np.asarray(self._scheme.encode(unit))
         shape, end = (len(unit), self.format.symbols), 1 << self.format.symbol_bits

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veildex import limits
-from veildex.protection.arithmetic import Rows, chunks, normals
+from veildex.protection.arithmetic import Vectors, chunks, normals
 from veildex.protection.key import Key
 
 Symbols = NDArray[np.integer[Any] | np.bool_]
@@ -41,7 +41,7 @@ class Scheme(ABC):
         self.row_values = max(row_values, dimension, symbols)
 
     @abstractmethod
-    def encode(self, unit: Rows) -> Symbols:
+    def encode(self, unit: Vectors) -> Symbols:
         """Map (rows, dimension) embeddings of length 1 to (rows, symbols) integers of `symbol_bits` bits."""
 
     def expected_distance(self, similarity: float) -> float:

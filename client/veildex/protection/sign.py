@@ -2,7 +2,7 @@
 
 import math
 
-from veildex.protection.arithmetic import Rows
+from veildex.protection.arithmetic import Vectors
 from veildex.protection.key import Key
 from veildex.protection.scheme import Scheme, Symbols
 
@@ -14,7 +14,7 @@ class Sign(Scheme):
     def __init__(self, key: Key, dimension: int) -> None:
         super().__init__(dimension, symbols=dimension)
 
-    def encode(self, unit: Rows) -> Symbols:
+    def encode(self, unit: Vectors) -> Symbols:
         return unit > 0
 
     def expected_distance(self, similarity: float) -> float:

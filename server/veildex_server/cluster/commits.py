@@ -16,7 +16,7 @@ from veildex.errors import UnavailableError
 from veildex.v1 import replication_pb2 as pb
 from veildex_server.cluster.lease import LAPSE_S
 from veildex_server.cluster.links import Link
-from veildex_server.cluster.registry import Head, Names, Registry, View
+from veildex_server.cluster.registry import ClusterView, Head, Names, Registry
 from veildex_server.engine.replica import Proposal
 
 _STRAGGLER_S_MIN = 1.0  # how long a commit that has its majority waits for the rest
@@ -31,7 +31,9 @@ def patience_s(size_bytes: int) -> float:
 
 
 class Commits:
-    def __init__(self, name: str, registry: Registry, elected: View, resign: Callable[[str], None]) -> None:
+    def __init__(
+        self, name: str, registry: Registry, elected: ClusterView, resign: Callable[[str], None]
+    ) -> None:
         assert elected.head
         self.head, self.term = elected.head, token_hex(8)
         self._name, self._registry, self._resign = name, registry, resign

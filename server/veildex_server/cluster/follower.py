@@ -14,7 +14,7 @@ from veildex.errors import DamageError, UnavailableError, VeildexError
 from veildex.v1 import replication_pb2 as pb
 from veildex_server.cluster.links import PULSE_S
 from veildex_server.cluster.peers import Peers
-from veildex_server.cluster.registry import View
+from veildex_server.cluster.registry import ClusterView
 from veildex_server.engine.replica import Append, Position, ReplicaEngine, Shipment
 
 _SERVICE = f"/{pb.DESCRIPTOR.services_by_name['ReplicationService'].full_name}"
@@ -23,7 +23,7 @@ _READERS_POLL_S = 0.1
 
 
 class Follower:
-    def __init__(self, engine: ReplicaEngine, peers: Peers, view: View) -> None:
+    def __init__(self, engine: ReplicaEngine, peers: Peers, view: ClusterView) -> None:
         self.epoch = view.epoch
         self.has_installed = False  # It was behind, and has at least begun to catch up.
         self._engine, self._peers, self._address = engine, peers, view.addresses[view.leader]
@@ -46,12 +46,12 @@ class Follower:
                         self._ended.wait(PULSE_S)  # for the leader to hear of it, and so as not to spin
                         return failure
             except UnavailableError as error:
-                return str(error)
+                return "it leads no more" if self._ended.is_set() else str(error)
             finally:
                 self.stop()
         return "the leader ended the stream"
 
-    def observe(self, view: View) -> None:
+    def observe(self, view: ClusterView) -> None:
         if view.epoch != self.epoch:
             self.stop()
 

@@ -14,7 +14,7 @@ from veildex.v1 import replication_pb2 as pb
 from veildex_server.cluster.catching_up import CatchUp
 from veildex_server.cluster.commits import Commits, patience_s
 from veildex_server.cluster.links import Link
-from veildex_server.cluster.registry import Names, Registry, View
+from veildex_server.cluster.registry import ClusterView, Names, Registry
 from veildex_server.engine.replica import Proposal, ReplicaEngine, Stamp
 
 _log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _MEMBERS_MAX = 9
 
 
 class Leader:
-    def __init__(self, name: str, engine: ReplicaEngine, registry: Registry, elected: View) -> None:
+    def __init__(self, name: str, engine: ReplicaEngine, registry: Registry, elected: ClusterView) -> None:
         self.epoch, self.ended_because = elected.epoch, ""
         self.is_handing_over = False
         self.writes_in_hand = 0  # The event loop counts them, but for those that may take minutes.
@@ -92,7 +92,7 @@ class Leader:
         if is_unfit and any(not link.is_damaged for link in self.successors()):
             self.hand_over("its folder is damaged")
 
-    def observe(self, view: View) -> None:
+    def observe(self, view: ClusterView) -> None:
         """Take note of what etcd says. It never blocks."""
         self._view = view
         if view.epoch != self.epoch:

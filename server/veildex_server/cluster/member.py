@@ -21,7 +21,7 @@ from veildex_server.cluster.follower import Follower
 from veildex_server.cluster.leader import Leader
 from veildex_server.cluster.lease import ReadLease, clock
 from veildex_server.cluster.peers import Peers
-from veildex_server.cluster.registry import PRESENCE_S, Head, Names, Registry, View
+from veildex_server.cluster.registry import PRESENCE_S, ClusterView, Head, Names, Registry
 from veildex_server.engine.replica import ReplicaEngine
 from veildex_server.settings import ClusterSettings
 
@@ -44,7 +44,7 @@ class Member:
         peers: Peers,
         first_tokens: Callable[[], bytes],
     ) -> None:
-        self.name, self.view = settings.member, View()
+        self.name, self.view = settings.member, ClusterView()
         self.lease = ReadLease(lambda: engine.last_commit)
         self.role: Leader | Follower | None = None
         self.fatal: VeildexError | None = None  # The server should stop with this.
@@ -151,7 +151,7 @@ class Member:
             self._trouble = trouble
             self._stopping.wait(max(began + _BEAT_S - time.monotonic(), _PROMPT_S))
 
-    def look(self) -> View:
+    def look(self) -> ClusterView:
         """Read etcd, and act on it as far as that needs no waiting."""
         with self._looking:
             position, asked_at = self._engine.position, clock()
@@ -159,7 +159,7 @@ class Member:
             try:
                 head = self._checks.require_member(view.head, position)
             except VeildexError as error:
-                self.view = View()
+                self.view = ClusterView()
                 self.fatal = error if isinstance(error, RemovedError) else None
                 self._end_role("etcd no longer knows it")
                 raise
@@ -172,13 +172,13 @@ class Member:
                 role.observe(view)
             return view
 
-    def _note(self, view: View) -> None:
+    def _note(self, view: ClusterView) -> None:
         self.view = view
         if view.epoch not in (0, self._last_epoch):
             self.leader_changes += bool(self._last_epoch)
             self._last_epoch = view.epoch
 
-    def _is_holder(self, view: View) -> bool:
+    def _is_holder(self, view: ClusterView) -> bool:
         head = view.head
         return bool(head and view.has_us and self.name in head.holders and self._checks.is_listed(head))
 
@@ -216,13 +216,13 @@ class Member:
         elif not view.leader and self._may_claim(view):
             self._claim(view)
 
-    def _follow(self, view: View) -> None:
+    def _follow(self, view: ClusterView) -> None:
         assert view.head
         self._checks.require_ancestor(view.head, self._engine.position, self._registry)
         self.role = follower = Follower(self._engine, self._peers, view)
         self._complain(f"not following {view.leader!r}: {follower.run()}")
 
-    def _may_claim(self, view: View) -> bool:
+    def _may_claim(self, view: ClusterView) -> bool:
         assert view.head
         is_current = self._is_holder(view) and self._engine.position == view.head.position
         may_be_outdone = bool(view.running_holders - {self.name})
@@ -232,7 +232,7 @@ class Member:
             self._stopping.wait(_UNFIT_DELAY_S)
         return True
 
-    def _claim(self, seen: View) -> None:
+    def _claim(self, seen: ClusterView) -> None:
         with self._looking:  # Or the beat might show the new leader a view from before its election.
             view = self._registry.claim(seen)
             if view.leader != self.name or view.head_revision != seen.head_revision:

@@ -74,7 +74,7 @@ class Head:
         return cls(**values | {key: Names(values[key]) for key in ("holders", "joining", "lapsing")})
 
 
-class View(NamedTuple):
+class ClusterView(NamedTuple):
     """The keys under now/, at one moment."""
 
     head: Head | None = None
@@ -106,14 +106,14 @@ class Registry:
         self._presence = json.dumps(presence)
         self._lease = 0
 
-    def _transact(self, when: list[etcd.Clause], then: list[etcd.Clause]) -> View:
+    def _transact(self, when: list[etcd.Clause], then: list[etcd.Clause]) -> ClusterView:
         """Returns the keys as it left them, whether or not its conditions held."""
         read = etcd.get_under(self._now)
         entries = self._etcd.transact(when, [*then, read], [read]).entries
         head, leader = entries.get(self._head), entries.get(self._leader)
         present = _under(self._present, entries)
         try:
-            return View(
+            return ClusterView(
                 Head.from_json(head.value) if head else None,
                 head.modified if head else 0,
                 leader.value if leader else "",
@@ -134,10 +134,10 @@ class Registry:
             if record["proof"] == self._peers.address_proof(record["address"])
         }
 
-    def read(self) -> View:
+    def read(self) -> ClusterView:
         return self._transact([], [])
 
-    def found(self, head: Head, replacing: View) -> View:
+    def found(self, head: Head, replacing: ClusterView) -> ClusterView:
         return self._transact(
             [etcd.modified_at(self._head, replacing.head_revision)], [etcd.put(self._head, head.to_json())]
         )
@@ -150,7 +150,7 @@ class Registry:
 
     # Presence
 
-    def enter(self) -> View:
+    def enter(self) -> ClusterView:
         """Be present under our name, unless another process is."""
         if not self.keep_alive():
             self._lease = self._etcd.grant_lease(PRESENCE_S)
@@ -173,7 +173,7 @@ class Registry:
 
     # Leading
 
-    def claim(self, view: View) -> View:
+    def claim(self, view: ClusterView) -> ClusterView:
         """Become the leader, if there is none and the head is still that of the view."""
         return self._transact(
             [etcd.created_at(self._leader, 0), etcd.modified_at(self._head, view.head_revision)],
@@ -187,7 +187,7 @@ class Registry:
         """The conditions that a deposed leader cannot meet."""
         return [etcd.created_at(self._leader, epoch), etcd.modified_at(self._head, head_revision)]
 
-    def advance(self, epoch: int, head_revision: int, old: Head, new: Head) -> View:
+    def advance(self, epoch: int, head_revision: int, old: Head, new: Head) -> ClusterView:
         """Replace the head. This is the commit, and to send it twice does no harm."""
         writes = [etcd.put(self._head, new.to_json())]
         if old.term and new.term != old.term:

@@ -24,7 +24,7 @@ from veildex_server.kernels.jit import Ints
 from veildex_server.storage import tails
 from veildex_server.storage.details import DETAIL_COLUMNS
 from veildex_server.storage.draft import Draft
-from veildex_server.storage.rows import Rows
+from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.state import Collection, Gallery, State
 from veildex_server.storage.store import Store
 from veildex_server.storage.texts import Texts
@@ -44,7 +44,7 @@ def _formats(gallery: Gallery) -> list[TemplateFormat]:
     return [collection.format for collection in gallery.collections]
 
 
-def _holding(gallery: Gallery, parts: Iterable[tuple[int, Rows]]) -> Gallery:
+def _holding(gallery: Gallery, parts: Iterable[tuple[int, StoredRows]]) -> Gallery:
     """A gallery of the same formats that has these rows alone."""
     collections = [Collection(each.format, each.threshold) for each in gallery.collections]
     for number, (index, rows) in enumerate(parts):

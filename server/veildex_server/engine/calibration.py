@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from veildex.errors import CalibrationError
 from veildex_server.kernels.jit import Ints
-from veildex_server.storage.state import Calibration
+from veildex_server.storage.state import StoredCalibration
 
 _RISK, _RISK_Z = 0.05, 1.645
 _PROBES_MIN = 100
@@ -25,7 +25,7 @@ _CAPACITY_MAX = 1 << 34
 
 class Evidence(NamedTuple):
     threshold: int
-    calibration: Calibration
+    calibration: StoredCalibration
     probes: int
     false_matches: int
     fpir_bound: float
@@ -88,7 +88,7 @@ def fit(nearest: Ints, fpir: float, templates: int, copies: int = 1) -> Evidence
     if not extrapolated:
         bound[threshold] = counted[threshold]
     capacities = templates * fpir / np.maximum(bound[threshold:0:-1], 1e-30)
-    calibration = Calibration(
+    calibration = StoredCalibration(
         fpir, capacities[capacities < _CAPACITY_MAX].astype(np.int64).tolist(), templates
     )
     return Evidence(

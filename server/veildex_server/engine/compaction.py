@@ -12,7 +12,7 @@ from veildex.errors import DamageError, UnavailableError
 from veildex_server.engine.writer import Writer
 from veildex_server.storage import blocks, details, disk, tails
 from veildex_server.storage.draft import Draft
-from veildex_server.storage.rows import Rows
+from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.segment import Segment, copying
 from veildex_server.storage.state import Collection, Gallery
 from veildex_server.storage.store import Store
@@ -90,11 +90,11 @@ def close_tails(draft: Draft, numbers: set[int]) -> None:
                 draft.put(current.with_collection(index, collection))
 
 
-def _write(store: Store, gallery: Gallery, collection: Collection, parts: Sequence[Rows]) -> Segment:
+def _write(store: Store, gallery: Gallery, collection: Collection, parts: Sequence[StoredRows]) -> Segment:
     format, count = collection.format, sum(map(len, parts))
     disk.require_room(store.folder, 2 * count * format.row_bytes)
     if count < _BLOCK_ROWS_MIN:
-        rows = Rows.concatenate([part.detached() for part in parts])
+        rows = StoredRows.concatenate([part.detached() for part in parts])
         return tails.write_closed(store.folder, store.next_number(), rows, format, gallery.pattern_bits)
     return blocks.write(store.folder, store.next_number(), parts, format, gallery.pattern_bits, gallery.tree)
 

@@ -5,7 +5,7 @@ templates of one format, as `to_words` returns them.
 """
 
 from veildex_server.index.join import Criteria, Join, RowPairs, pair_ns
-from veildex_server.index.rounds import Rounds, Side, Workload, join_in_rounds, plan_rounds, stripes_of
+from veildex_server.index.rounds import JoinSize, Rounds, Side, join_in_rounds, plan_rounds, stripes_of
 from veildex_server.index.searcher import usable_cores
 from veildex_server.kernels.jit import Bytes, Ints, Words
 from veildex_server.kernels.patterns import most_frequent, visiting_order
@@ -18,12 +18,12 @@ __all__ = [
     "Criteria",
     "Ints",
     "Join",
+    "JoinSize",
     "Rounds",
     "RowPairs",
     "Side",
     "Texts",
     "Words",
-    "Workload",
     "distances",
     "join_in_rounds",
     "most_frequent",

@@ -22,7 +22,7 @@ from veildex_server.kernels.jit import Ints
 from veildex_server.kernels.rows import first_copies
 from veildex_server.storage import details
 from veildex_server.storage.draft import Draft
-from veildex_server.storage.rows import Rows
+from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.state import Gallery, Selection, State
 from veildex_server.storage.texts import Texts
 
@@ -58,7 +58,7 @@ class _Settled(NamedTuple):
         return changed
 
 
-def _settle(name: str, rows: Rows, stored: list[Selection]) -> _Settled | None:
+def _settle(name: str, rows: StoredRows, stored: list[Selection]) -> _Settled | None:
     """One detail of each subject: as given in any of their rows, or else as stored. None if all are blank."""
     given: Texts = getattr(rows, name)
     owners = rows.subjects.codes
@@ -93,17 +93,17 @@ def _with_earlier_groups(groups: _Settled) -> _Settled:
     return _Settled(*map(table.recoded, np.split(table.codes, 2)))
 
 
-def _with_details(rows: Rows, owners: NDArray[Any], settled: Mapping[str, _Settled]) -> Rows:
+def _with_details(rows: StoredRows, owners: NDArray[Any], settled: Mapping[str, _Settled]) -> StoredRows:
     columns = dict.fromkeys(details.DETAIL_COLUMNS, Texts.blank(len(rows)))
     return rows.with_columns(columns | {name: each.after.take(owners) for name, each in settled.items()})
 
 
 class _Numbered(NamedTuple):
     ids: Ints  # for each row that was given
-    fresh: Rows  # those that their subject did not have, with their ids
+    fresh: StoredRows  # those that their subject did not have, with their ids
 
 
-def _number(draft: Draft, rows: Rows, held: list[Selection]) -> _Numbered:
+def _number(draft: Draft, rows: StoredRows, held: list[Selection]) -> _Numbered:
     """Give ids. Bits that the subject has already, in `held` or in an earlier row, keep the id they have."""
     if not held and rows.subjects.entries == len(rows):
         ids = draft.new_enrolments(len(rows))
@@ -127,7 +127,11 @@ def _staying(stored: Selection, is_newest: bool, mode: Mode, given_ids: Ints) ->
 
 
 def _effect(
-    rows: Rows, ids: Ints, stored: list[Selection], going: list[Selection], settled: Mapping[str, _Settled]
+    rows: StoredRows,
+    ids: Ints,
+    stored: list[Selection],
+    going: list[Selection],
+    settled: Mapping[str, _Settled],
 ) -> Effect:
     def earlier_enrolments(detail: str) -> Ints | None:
         if detail not in settled:
@@ -146,7 +150,7 @@ def _effect(
     return effect
 
 
-def enrol(draft: Draft, name: str, format: TemplateFormat, rows: Rows, options: EnrolOptions) -> Effect:
+def enrol(draft: Draft, name: str, format: TemplateFormat, rows: StoredRows, options: EnrolOptions) -> Effect:
     """The answer is each row's enrolment id. `rows` are as `StagedRows` gives them."""
     gallery, subjects = current(draft.state, name, format, options.mode), rows.subjects
     newest, stored = len(gallery.collections) - 1, gallery.find(subjects)

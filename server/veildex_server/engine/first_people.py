@@ -11,7 +11,7 @@ from veildex.errors import UnsafeChangeError
 from veildex.templates import TemplateFormat
 from veildex_server.engine import sampling
 from veildex_server.engine.galleries import changes_only_the_key
-from veildex_server.storage.rows import Rows
+from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.state import Gallery
 
 PEOPLE_MIN = 10
@@ -56,7 +56,7 @@ def too_loose(gallery: Gallery, threshold: int, matching: int, sampled: int) -> 
     )
 
 
-def check(gallery: Gallery, rows: Rows) -> None:
+def check(gallery: Gallery, rows: StoredRows) -> None:
     """Before new rows join the newest collection. It looks only when they bring it to enough people."""
     newest = gallery.collections[-1]
     format, threshold = newest.format, newest.threshold

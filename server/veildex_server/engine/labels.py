@@ -16,7 +16,7 @@ from veildex_server.engine.values import CallerCheck, Mode
 from veildex_server.index.planner import Question
 from veildex_server.index.searcher import Searcher
 from veildex_server.kernels.jit import Words
-from veildex_server.storage.rows import Rows
+from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.state import Gallery, Selection
 
 _STORED_TEMPLATES_MAX = 16  # of one subject, for the first comparison
@@ -44,7 +44,7 @@ def _swaps(pairs: Sequence[tuple[str, str]]) -> list[str]:
 def _compare(
     searcher: Searcher,
     gallery: Gallery,
-    rows: Rows,
+    rows: StoredRows,
     words: Words,
     stored: Sequence[Selection],
     check_caller: CallerCheck,
@@ -91,7 +91,7 @@ def _compare(
 def check(
     searcher: Searcher,
     gallery: Gallery,
-    rows: Rows,
+    rows: StoredRows,
     old_words: Words | None,
     mode: Mode,
     check_caller: CallerCheck,

@@ -12,7 +12,7 @@ from veildex_server.engine.engine import Engine
 from veildex_server.storage.draft import Append, Draft
 from veildex_server.storage.manifest import FORMAT_VERSION
 from veildex_server.storage.replica import Identity, ReplicaStore
-from veildex_server.storage.shipments import Fetch, Leader, Proposal, Shipment
+from veildex_server.storage.shipments import Committer, Fetch, Proposal, Shipment
 from veildex_server.storage.state import Stamp
 
 __all__ = [
@@ -115,7 +115,7 @@ class ReplicaEngine(Engine):
 
     # Leading
 
-    def lead(self, leader: Leader) -> None:
+    def lead(self, leader: Committer) -> None:
         self._writer.keep_times_after(self._settled_until())
         self.between_commits(partial(self._store.lead, leader))
 
@@ -147,8 +147,9 @@ class ReplicaEngine(Engine):
             yield from self._store.read_file(name, start, end, _PIECE_BYTES)
         except DamageError:
             galleries = self._store.state.galleries.values()
-            if any(file.file_name == name for gallery in galleries for file in gallery.files()):
-                self.suspect_damage()
+            if not any(file.file_name == name for gallery in galleries for file in gallery.files()):
+                raise UnavailableError(f"the leader has replaced {name} meanwhile") from None
+            self.suspect_damage()
             raise
 
     def suspect_damage(self) -> None:

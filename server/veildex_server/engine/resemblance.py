@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from veildex_server.engine import sampling
 from veildex_server.engine.values import CallerCheck
 from veildex_server.kernels.jit import Ints, Words
-from veildex_server.storage.rows import Rows
+from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.state import Collection, Selection
 
 Floats = NDArray[np.float32]
@@ -127,7 +127,7 @@ class _Comparison:
 
 
 def _best_fits(
-    comparison: _Comparison, suspects: Ints, old: Collection, rows: Rows, check_caller: CallerCheck
+    comparison: _Comparison, suspects: Ints, old: Collection, rows: StoredRows, check_caller: CallerCheck
 ) -> tuple[Floats, list[str]]:
     """For each suspect row, the subject of the whole old collection whose profile fits it best."""
     fits, subjects = np.full(len(suspects), -np.inf, np.float32), [""] * len(suspects)
@@ -148,7 +148,7 @@ def _best_fits(
 
 
 def _swaps(
-    comparison: _Comparison, old: Collection, rows: Rows, check_caller: CallerCheck
+    comparison: _Comparison, old: Collection, rows: StoredRows, check_caller: CallerCheck
 ) -> list[tuple[str, str]]:
     """A poor capture fits nobody. A swapped row fits somebody else, as well as the others fit their own."""
     good, chance = comparison.good_fit, comparison.chance_spread
@@ -169,7 +169,7 @@ def _swaps(
 
 
 def mismatch(
-    old: Collection, new: Collection, rows: Rows, stored: Sequence[Selection], check_caller: CallerCheck
+    old: Collection, new: Collection, rows: StoredRows, stored: Sequence[Selection], check_caller: CallerCheck
 ) -> Mismatch | None:
     """`rows` have the new format, and `stored` are their subjects' templates of the old."""
     has_old = np.zeros(rows.subjects.entries, bool)

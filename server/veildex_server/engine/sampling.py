@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from veildex_server.kernels.jit import Ints, Words
 from veildex_server.kernels.rows import distances
-from veildex_server.storage.rows import Rows
+from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.state import Collection, Selection
 from veildex_server.storage.texts import Texts
 
@@ -24,7 +24,7 @@ def some_of(count: int, most: int) -> Ints:
     return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
 
 
-def some_rows(collection: Collection, most: int) -> list[Rows]:
+def some_rows(collection: Collection, most: int) -> list[StoredRows]:
     """About `most` of the live rows."""
     parts = []
     for segment in collection.segments:
@@ -43,8 +43,8 @@ class People(NamedTuple):
     words: Words
 
 
-def one_each(parts: Sequence[Rows]) -> People:
-    rows = Rows.concatenate(parts)
+def one_each(parts: Sequence[StoredRows]) -> People:
+    rows = StoredRows.concatenate(parts)
     subjects = rows.subjects.canonical()
     codes, first_rows = np.unique(subjects.codes, return_index=True)
     return People(subjects.recoded(codes), rows.words(first_rows))

@@ -28,7 +28,7 @@ from veildex_server.engine.values import (
 )
 from veildex_server.kernels.jit import Codes, Words
 from veildex_server.storage import details, disk
-from veildex_server.storage.rows import Rows
+from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.texts import Texts, zero_codes
 
 UNSET = "\x01"  # in a column of details: the subject keeps what they have
@@ -263,11 +263,11 @@ class StagedRows:
         """The request, with these rows as part of its content."""
         return WriteIdentity(request.id, request.content + self.digest(), request.check)
 
-    def rows(self) -> Rows:
+    def rows(self) -> StoredRows:
         """With ranked subjects, and as yet no enrolment ids."""
         subjects = Texts.from_bytes(b"".join(self.subject_ids)).canonical()
         columns = (_column(self._details, name) for name in details.DETAIL_COLUMNS)
-        return Rows(self._templates.words(), None, np.zeros(self.count, np.int64), subjects, *columns)
+        return StoredRows(self._templates.words(), None, np.zeros(self.count, np.int64), subjects, *columns)
 
     def old_words(self) -> Words | None:
         """The same captures in the old format of a renewal, if every row came with one."""

@@ -19,7 +19,7 @@ from veildex_server.index.planner import Question
 from veildex_server.index.searcher import Hit, Searcher
 from veildex_server.kernels.jit import Ints, Words
 from veildex_server.storage.draft import Draft
-from veildex_server.storage.rows import Rows
+from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.state import Gallery, distinct_subjects
 from veildex_server.storage.store import Store
 
@@ -119,7 +119,7 @@ class Calibrator:
                 self._searcher, gallery, subjects, words, self._check_caller
             )
 
-    def _mate_distances(self, mates: Rows | None) -> Ints:
+    def _mate_distances(self, mates: StoredRows | None) -> Ints:
         with self._store.snapshot() as state:
             gallery = _current(state.gallery(self._name), self._format)
             if mates is None:
@@ -130,7 +130,7 @@ class Calibrator:
             return held.distances_from(mates.subjects.codes, mates.words(), self._format.symbol_bits)
 
     def measure(
-        self, strangers: Words | None, mates: Rows | None, options: CalibrationOptions
+        self, strangers: Words | None, mates: StoredRows | None, options: CalibrationOptions
     ) -> Measurement:
         fpir = options.fpir
         if not 0 < fpir <= 0.5:

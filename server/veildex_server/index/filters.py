@@ -4,6 +4,7 @@ A wider filter reads more planes and lets fewer strangers through. The costs onl
 a wrong one makes a search slower, and never makes it miss more. `kernels.scan` applies the filters.
 """
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
@@ -15,13 +16,15 @@ from veildex_server.index.recall import ErrorModel, Floats, bands_of, normal_cdf
 from veildex_server.kernels import forest
 from veildex_server.kernels.jit import Words
 from veildex_server.kernels.machine import PASS_PLANES
-from veildex_server.kernels.records import FILTER
+from veildex_server.kernels.records import FILTER, SCREEN_BITS
 from veildex_server.kernels.rows import distances
 
 _PLANE_NS = 0.003  # for each row, streamed from memory
 _CACHED_PLANE_NS = 0.0016  # for each row, when a batch shares the planes
 _TILED_PLANE_NS = 0.0008
 _ROW_NS, _LINE_NS, _SYMBOL_WORD_NS = 4.0, 5.5, 0.4  # to fetch and compare one survivor
+_SCREEN_NS = 9.0  # to fetch and compare its first cache line
+_SCREEN_SHARE = 0.02  # of the misses that the promise allows
 _LEAF_NS = 70.0
 _LEAF_CROWDING = 1.5  # Faces are not uniform, so the likely leaves are fuller than the average.
 _LEAVES_MAX = 1 << 17
@@ -94,16 +97,35 @@ def _exact(need: Need, radii: NDArray[Any]) -> tuple[NDArray[Any], Floats]:
     return skipped[costs.argmin(axis=1)], costs.min(axis=1)
 
 
+def _screen(need: Need, radii: NDArray[Any]) -> tuple[NDArray[Any], float]:
+    """How many errors the screen must allow, and the chance that it stops a mate. Zeros if there is none.
+
+    Only a random key makes a row's start a fair sample of it. The bound on the sample is Serfling's.
+    """
+    symbols = need.model.symbols
+    if not need.model.hinted or need.symbol_bits > 1 or symbols < 2 * SCREEN_BITS or need.recall == 1:
+        return np.zeros_like(radii), 0.0
+    miss = (1 - need.recall) * _SCREEN_SHARE
+    excess = math.sqrt(-math.log(miss) * SCREEN_BITS * (1 - (SCREEN_BITS - 1) / symbols) / 2)
+    return np.ceil(radii * SCREEN_BITS / symbols + excess).astype(int), miss
+
+
 def _sieve(need: Need, radii: NDArray[Any], width: int) -> tuple[NDArray[Any], Floats]:
     """How many errors a sieve of that width must allow, and its cost."""
     z = np.linspace(-6, 3, 37)
-    strangers = ((need.spread.mean + z * need.spread.deviation).clip(0, 1) * need.model.symbols).round()
+    shares = (need.spread.mean + z * need.spread.deviation).clip(0, 1)
     weights = np.exp(-z * z / 2) / np.exp(-z * z / 2).sum()
-    chances = need.model.errors_cdf(width, np.concatenate((radii, strangers.astype(int))))
+    strangers = (shares * need.model.symbols).round().astype(int)
+    chances = need.model.errors_cdf(width, np.concatenate((radii, strangers)))
     of_mates, of_strangers = chances[: len(radii)], chances[len(radii) :]
-    allowed = np.maximum.accumulate((of_mates[:, :-1] < need.recall).sum(axis=1))
-    survivors = (weights @ of_strangers)[allowed]
-    return allowed, need.planes_ns(width * need.symbol_bits) + survivors * need.row_ns
+    screen, screen_miss = _screen(need, radii)
+    allowed = np.maximum.accumulate((of_mates[:, :-1] < need.recall + screen_miss).sum(axis=1))
+    survivor_ns: Any = need.row_ns
+    if screen_miss:
+        passing = normal_cdf((screen[:, None] - shares * SCREEN_BITS) / math.sqrt(SCREEN_BITS / 4))
+        survivor_ns = _SCREEN_NS + passing * need.row_ns
+    survivors_ns = (of_strangers[:, allowed].T * survivor_ns) @ weights
+    return allowed, need.planes_ns(width * need.symbol_bits) + survivors_ns
 
 
 @lru_cache(256)
@@ -111,6 +133,7 @@ def _cheapest(need: Need, force_sieve: bool) -> Filters:
     radii = np.unique(np.linspace(0, need.radius, _RADII).round().astype(int))
     table = np.zeros(len(radii), FILTER)
     table["skipped"], costs = _exact(need, radii)
+    table["screen"] = _screen(need, radii)[0]
     widths = need.model.widths() if need.recall < 1 else []
     if force_sieve and widths:
         costs[:] = np.inf

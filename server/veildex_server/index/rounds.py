@@ -50,7 +50,7 @@ class Rounds(NamedTuple):
     allowed: int  # the most checks in which two sketches may differ
 
 
-class Workload(NamedTuple):
+class JoinSize(NamedTuple):
     """What a plan's cost depends on."""
 
     joins: int  # The rows may be cut into chunks, with a join for each two.
@@ -95,12 +95,12 @@ def _survivor_ns(criteria: Criteria, distances: Ints) -> Floats:
     return other_ns + criteria.bits / 64 * criteria.symbol_bits * _COMPARE_WORD_NS
 
 
-def _plans(criteria: Criteria, workload: Workload) -> Iterator[tuple[float, Rounds]]:
+def _plans(criteria: Criteria, size: JoinSize) -> Iterator[tuple[float, Rounds]]:
     """Plans that keep the promise, each after its cost in nanoseconds."""
     symbols, row_words = criteria.bits // criteria.symbol_bits, -(-criteria.bits // 64)
     group_starts = np.arange(0, symbols + 1, -(-symbols // _DISTANCE_GROUPS))
-    pairs = np.add.reduceat(workload.pairs, group_starts)
-    distance_sums = np.add.reduceat(workload.pairs * np.arange(symbols + 1), group_starts)
+    pairs = np.add.reduceat(size.pairs, group_starts)
+    distance_sums = np.add.reduceat(size.pairs * np.arange(symbols + 1), group_starts)
     pairs, distances = (
         pairs[pairs > 0],
         (distance_sums[pairs > 0] / pairs[pairs > 0]).round().astype(np.int64),
@@ -108,7 +108,7 @@ def _plans(criteria: Criteria, workload: Workload) -> Iterator[tuple[float, Roun
     distances = np.append(criteria.radius, distances)
     log_miss = math.log(_MISS_MARGIN * (1 - promised(criteria.recall)))
     survivor_ns = _survivor_ns(criteria, distances[1:])
-    slicing_ns = workload.rows * row_words * _SLICE_WORD_NS
+    slicing_ns = size.rows * row_words * _SLICE_WORD_NS
 
     key_sizes = range(1, min(_KEY_BITS_MAX // criteria.symbol_bits, symbols - criteria.radius - 1) + 1)
     for key_symbols, words in itertools.product(key_sizes, _SKETCH_WORDS):
@@ -118,7 +118,7 @@ def _plans(criteria: Criteria, workload: Workload) -> Iterator[tuple[float, Roun
         checks = min(64 * words, _check_count(criteria, key_symbols))
         near = _sketch_chances(criteria, distances, key_symbols, checks)
         compared = pairs * share_key[1:]
-        filing_ns = workload.joins * _ROUND_NS + workload.rows * (_ROW_NS + words * _ROW_WORD_NS)
+        filing_ns = size.joins * _ROUND_NS + size.rows * (_ROW_NS + words * _ROW_WORD_NS)
         sketches_ns = compared.sum() * words * _PAIR_WORD_NS
         for allowed in np.unique(near[0].searchsorted(_SKETCH_RECALLS)).tolist():
             found = share_key[0] * near[0, allowed]  # by one round, of the pairs at the radius
@@ -127,11 +127,11 @@ def _plans(criteria: Criteria, workload: Workload) -> Iterator[tuple[float, Roun
             yield slicing_ns + rounds * round_ns, Rounds(rounds, key_symbols, checks, allowed)
 
 
-def plan_rounds(criteria: Criteria, workload: Workload, budget_ns: float) -> Rounds | None:
+def plan_rounds(criteria: Criteria, size: JoinSize, budget_ns: float) -> Rounds | None:
     """The cheapest plan, if there is one within the budget."""
     if criteria.recall == 1:
         return None
-    return min((each for each in _plans(criteria, workload) if each[0] < budget_ns), default=(0, None))[1]
+    return min((each for each in _plans(criteria, size) if each[0] < budget_ns), default=(0, None))[1]
 
 
 def stripes_of(rows: Words, bits: int) -> Iterator[Words]:

@@ -30,8 +30,9 @@ from veildex_server.kernels.machine import (
     store,
     xor,
 )
-from veildex_server.kernels.nearest import ProbeSearch, compare_rows, prefetch_row
+from veildex_server.kernels.nearest import BITS_READ, ProbeSearch, compare_rows, passes_screen, prefetch_row
 from veildex_server.kernels.planes import STRIPE_ROWS_MAX
+from veildex_server.kernels.records import SCREEN_BITS
 from veildex_server.kernels.rows import bit_of
 
 _AHEAD_BYTES = 512  # how far ahead each plane is prefetched; half or double that measured 10% slower
@@ -210,10 +211,22 @@ def survivors_in(span: Span, word: int) -> int:
 
 
 @inner
+def _compare_screened(search: ProbeSearch, index: int, rows: Ints, screen: int) -> None:
+    passed = len(rows)
+    if screen:
+        search.tally[BITS_READ] += len(rows) * SCREEN_BITS
+        passed = 0
+        for row in rows:
+            rows[passed] = row
+            passed += passes_screen(search.segments[index], row, search.probe, screen)
+    compare_rows(search, index, rows[:passed])
+
+
+@inner
 def compare_survivors(
-    search: ProbeSearch, index: int, span: Span, first: int, end: int, scratch: Ints
+    search: ProbeSearch, index: int, span: Span, first: int, end: int, screen: int, scratch: Ints
 ) -> None:
-    """Compare in full the survivors from row `first` up to `end`."""
+    """Compare in full the survivors from row `first` up to `end` that pass the screen, if there is one."""
     segment = search.segments[index]
     vectors, held = span.length // VECTOR_BYTES, 0
     for group in range(0, vectors, 8):
@@ -227,10 +240,10 @@ def compare_survivors(
             while lanes:
                 row = (first & -VECTOR_LANES) + 64 * word + lowest_bit(lanes)
                 lanes &= lanes - 1
-                prefetch_row(segment, row, len(search.probe))
+                prefetch_row(segment, row, len(search.probe), screen)
                 scratch[SURVIVORS + held] = row
                 held += first <= row < end
             if held >= SURVIVORS_MAX:
-                compare_rows(search, index, scratch[SURVIVORS : SURVIVORS + held])
+                _compare_screened(search, index, scratch[SURVIVORS : SURVIVORS + held], screen)
                 held = 0
-    compare_rows(search, index, scratch[SURVIVORS : SURVIVORS + held])
+    _compare_screened(search, index, scratch[SURVIVORS : SURVIVORS + held], screen)

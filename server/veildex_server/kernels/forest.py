@@ -204,7 +204,7 @@ def visit(search: ProbeSearch, index: int, chosen: Ints, batch: Ints) -> None:
             row = min(signed(member), row_count - 1)  # The leaves are mapped, and so could rot.
             if is_hidden(segment, row):
                 continue
-            prefetch_row(segment, row, len(search.probe))
+            prefetch_row(segment, row, len(search.probe), 0)
             batch[held] = row
             held += 1
             if held == 2 * _BATCH_ROWS:

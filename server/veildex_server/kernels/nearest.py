@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from veildex_server.kernels.jit import Bytes, Ints, Words, inline, inner, step
-from veildex_server.kernels.machine import array_at, prefetch_far
-from veildex_server.kernels.records import PlanRecord, SegmentRecord, TextRecord
+from veildex_server.kernels.machine import array_at, popcount, prefetch_far
+from veildex_server.kernels.records import SCREEN_BITS, PlanRecord, SegmentRecord, TextRecord
 from veildex_server.kernels.rows import distance
 from veildex_server.kernels.texts import compare
 
@@ -134,9 +134,21 @@ def is_hidden(segment: SegmentRecord, row: int) -> bool:
 
 
 @inner
-def prefetch_row(segment: SegmentRecord, row: int, words: int) -> None:
-    for byte in range(0, min(words * 8, 512), 64):
+def prefetch_row(segment: SegmentRecord, row: int, words: int, screen: int) -> None:
+    """With a screen, only the part that it reads."""
+    for byte in range(0, SCREEN_BITS // 8 if screen else min(words * 8, 512), 64):
         prefetch_far(segment.rows + row * words * 8 + byte)
+
+
+@inner
+def passes_screen(segment: SegmentRecord, row: int, probe: Words, screen: int) -> bool:
+    """Whether the row's start has at most so many errors. If so, the rest of it is sent for."""
+    start, errors = array_at(segment.rows + row * len(probe) * 8, SCREEN_BITS // 64, np.uint64), 0
+    for word in range(SCREEN_BITS // 64):
+        errors += popcount(start[word] ^ probe[word])
+    if errors <= screen:
+        prefetch_row(segment, row, len(probe), 0)
+    return errors <= screen
 
 
 @inner

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 STRATEGIES = ("exact", "sieve", "tree", "bins")
 EXACT, SIEVE, TREE, BINS = range(len(STRATEGIES))
+SCREEN_BITS = 512  # one cache line of a row
 
 
 class TextRecord(NamedTuple):
@@ -107,6 +108,7 @@ FILTER = np.dtype(
     [
         ("width", np.int64),  # the sieve: how many symbols to count,
         ("allowed", np.int64),  # and how many errors to let through
+        ("screen", np.int64),  # and, unless 0, how many in a survivor's first `SCREEN_BITS`
         ("skipped", np.int64),  # where `width` is 0, the exact filter: how many symbols it leaves unread
     ]
 )

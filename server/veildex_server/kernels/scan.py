@@ -3,6 +3,7 @@
 A filter counts, for each row, the chosen symbols in which it differs from the probe, and passes the rows
 whose count stays within a bound. The exact filter has a bound that no row within the radius can exceed.
 The sieve counts only a few symbols, and has a bound that such a row keeps with the promised chance.
+With hints, its survivors then face a screen: a bound on the errors in their first cache line.
 """
 
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ class Filter(NamedTuple):
     width_max: int  # The bound holds if it counts more, up to so many.
     bound: int
     weight_sign: int  # see `Span`
+    screen: int  # see `records.FILTER`
 
 
 @inner
@@ -115,16 +117,18 @@ def _exact_filter(plan: PlanRecord, radius: int, weight: int, skipped: int) -> F
     """For a probe of that weight, leaving so many symbols unread."""
     if plan.symbol_bits > 1:
         symbols = plan.bits // plan.symbol_bits
-        return Filter(signed(_SYMBOLS), symbols - skipped, symbols, radius, signed(0))
+        return Filter(signed(_SYMBOLS), symbols - skipped, symbols, radius, signed(0), signed(0))
     # distance = 2 x (mismatches under the probe's ones) + row's weight - probe's weight, and the same
     # holds for zeros with the weights swapped. So the rarer half of the planes decides, and a part of
     # that half gives a lower bound.
     rarer = min(weight, plan.bits - weight)
     width = max(rarer - skipped, 0)
     if rarer == weight:
-        return Filter(signed(_SYMBOLS), width, rarer, (radius + weight) >> 1, signed(1))
+        return Filter(signed(_SYMBOLS), width, rarer, (radius + weight) >> 1, signed(1), signed(0))
     all_ones = (1 << bit_length(plan.bits >> 1)) - 1  # what a half weight and its complement add up to
-    return Filter(signed(_SYMBOLS), width, rarer, ((radius - weight + 1) >> 1) + all_ones, signed(-1))
+    return Filter(
+        signed(_SYMBOLS), width, rarer, ((radius - weight + 1) >> 1) + all_ones, signed(-1), signed(0)
+    )
 
 
 @inline
@@ -133,7 +137,7 @@ def filter_for(plan: PlanRecord, radius: int, picks: Any) -> Filter:
     if not chosen.width:
         return _exact_filter(plan, radius, signed(picks[_WEIGHT]), chosen.skipped)
     first_pick = _SYMBOLS + plan.bits // plan.symbol_bits
-    return Filter(first_pick, chosen.width, chosen.width, chosen.allowed, signed(0))
+    return Filter(first_pick, chosen.width, chosen.width, chosen.allowed, signed(0), chosen.screen)
 
 
 @inner
@@ -165,7 +169,7 @@ def _apply(
         digits=max(4, weight_digits, bit_length(bound)),
     )
     count(search, span, picks[filter.first_pick : filter.first_pick + filter.width], passes, cached, scratch)
-    compare_survivors(search, index, span, first, end, scratch)
+    compare_survivors(search, index, span, first, end, filter.screen, scratch)
     search.tally[BITS_READ] += (end - first) * (filter.width * symbol_bits + weight_digits)
 
 

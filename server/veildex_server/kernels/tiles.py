@@ -28,9 +28,10 @@ from veildex_server.kernels.nearest import (
     SIEVED,
     ProbeSearch,
     compare_rows,
+    passes_screen,
     prefetch_row,
 )
-from veildex_server.kernels.records import SEGMENT, PlanRecord, SegmentRecord
+from veildex_server.kernels.records import SCREEN_BITS, SEGMENT, PlanRecord, SegmentRecord
 from veildex_server.kernels.rows import bit_of
 from veildex_server.kernels.scan import Filter, address_in_planes, bit_length, filter_for
 
@@ -90,7 +91,11 @@ def _list_planes(plan: PlanRecord, batch: ProbeBatch, zeros: int) -> Any:
 @inline
 def _compare(plan: PlanRecord, batch: ProbeBatch, index: int, numbers: Ints, rows: Ints) -> None:
     segments = array_at(plan.segments, plan.segment_count, SEGMENT)
+    screen = _filter_of(plan, batch, 0).screen  # The probes share it.
     for at, number in enumerate(numbers):
+        batch.tallies[number, BITS_READ] += SCREEN_BITS if screen else 0
+        if screen and not passes_screen(segments[index], rows[at], batch.probes[number], screen):
+            continue
         radius = batch.radii[number : number + 1]
         search = ProbeSearch(plan, segments, batch.probes[number], radius, batch.tallies[number])
         compare_rows(search, index, rows[at : at + 1])
@@ -142,7 +147,7 @@ def scan(plan: PlanRecord, batch: ProbeBatch, index: int, first: int, end: int, 
                 while lanes:
                     row = low + 64 * word + lowest_bit(lanes)
                     lanes &= lanes - 1
-                    prefetch_row(segment, row, batch.probes.shape[1])
+                    prefetch_row(segment, row, batch.probes.shape[1], filter.screen)
                     numbers[held], rows[held] = number, row
                     held += row < end
                     if held == _HELD_MAX:

@@ -5,12 +5,12 @@ import time
 from veildex.v1 import cluster_pb2 as pb
 from veildex_server.cluster.leader import Leader
 from veildex_server.cluster.member import Member
-from veildex_server.cluster.registry import Head, View
+from veildex_server.cluster.registry import ClusterView, Head
 from veildex_server.rpc.caller import Caller
 from veildex_server.rpc.metrics import Metrics
 
 
-def _described(name: str, view: View, head: Head) -> pb.Member:
+def _described(name: str, view: ClusterView, head: Head) -> pb.Member:
     member = pb.Member(name=name, address=view.addresses.get(name), unerased_since=head.unerased.get(name))
     if name in view.running_holders:
         member.role = "leader" if name == view.leader else "follower"

@@ -22,7 +22,7 @@ _LEADER_WAIT_S = 6.0  # A leader that has died is replaced in less.
 _PEER_KEY, _EPOCH_KEY = "veildex-peer", "veildex-epoch"  # in the metadata of a forwarded call
 
 
-class _Remote(NamedTuple):
+class _OtherLeader(NamedTuple):
     """Another member that leads."""
 
     epoch: int
@@ -35,7 +35,7 @@ class Router:
     def __init__(self, member: Member, peers: Peers, stale_reads_s: float) -> None:
         self.member, self.peers, self._stale_reads_s = member, peers, stale_reads_s
         self._waiting = 0
-        self._remote: _Remote | None = None
+        self._remote: _OtherLeader | None = None
 
     def may_read(self) -> bool:
         return clock() < self.member.lease.until + self._stale_reads_s
@@ -55,7 +55,7 @@ class Router:
                 raise UnavailableError(f"the member {member.name!r} cannot serve: {member.why_not_serving()}")
             await self._pause()
 
-    async def leader(self, needs_majority: bool, later_than: int) -> Leader | _Remote:
+    async def leader(self, needs_majority: bool, later_than: int) -> Leader | _OtherLeader:
         give_up_at = time.monotonic() + _LEADER_WAIT_S
         while True:
             try:
@@ -65,7 +65,7 @@ class Router:
                     raise
             await self._pause()
 
-    def _leader_now(self, needs_majority: bool, later_than: int) -> Leader | _Remote:
+    def _leader_now(self, needs_majority: bool, later_than: int) -> Leader | _OtherLeader:
         member, view = self.member, self.member.view
         if isinstance(leader := member.role, Leader):
             if leader.is_handing_over or leader.ended_because:
@@ -79,7 +79,7 @@ class Router:
         if view.leader == member.name or view.leader not in view.addresses or view.epoch <= later_than:
             raise UnavailableError(member.trouble or "no leader can be reached just now; try again")
         if not self._remote or self._remote.epoch != view.epoch:  # The old channel goes with its last call.
-            self._remote = _Remote(view.epoch, self.peers.channel(view.addresses[view.leader]))
+            self._remote = _OtherLeader(view.epoch, self.peers.channel(view.addresses[view.leader]))
         return self._remote
 
 
@@ -107,7 +107,9 @@ class MemberHandlers(Handlers):
             call.peer, later_than = metadata[_PEER_KEY], int(metadata[_EPOCH_KEY])
         self._guard.admit(call)
         forwarded = ForwardedWrite(call)
-        while isinstance(leader := await self._router.leader(policy.needs_majority, later_than), _Remote):
+        while isinstance(
+            leader := await self._router.leader(policy.needs_majority, later_than), _OtherLeader
+        ):
             passed_on = (
                 *self._router.peers.metadata,
                 ("authorization", metadata["authorization"]),

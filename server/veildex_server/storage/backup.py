@@ -15,7 +15,7 @@ from veildex_server.kernels.jit import Words
 from veildex_server.storage import blocks, bundle, check, manifest, strangers
 from veildex_server.storage.damage import naming, require
 from veildex_server.storage.draft import Draft
-from veildex_server.storage.rows import Rows
+from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.segment import copying
 from veildex_server.storage.state import Gallery, State
 
@@ -31,7 +31,7 @@ class Backup:
     state: State  # the galleries, without their rows
     made_at: float | None  # in Unix seconds; format 1 did not record it
     missing: list[str]  # the damaged galleries that were left out
-    rows: dict[tuple[str, int], list[Rows]] = field(default_factory=lambda: defaultdict(list))
+    rows: dict[tuple[str, int], list[StoredRows]] = field(default_factory=lambda: defaultdict(list))
     strangers: dict[str, Words] = field(default_factory=dict)
 
 
@@ -104,7 +104,7 @@ def _parse(data: memoryview, refusal: str) -> Backup:
             collections = galleries[name].collections
             index = manifest.whole(piece.facts["collection"], 0, len(collections) - 1)
             backup.rows[name, index].append(
-                Rows.from_sections(piece.sections, collections[index].format.bits)
+                StoredRows.from_sections(piece.sections, collections[index].format.bits)
             )
     rows = sum(len(piece) for pieces in backup.rows.values() for piece in pieces)
     require(rows == totals["rows"], "lacks some of its rows")

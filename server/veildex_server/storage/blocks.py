@@ -19,7 +19,7 @@ from veildex_server.kernels.texts import order_by
 from veildex_server.storage import bundle, disk
 from veildex_server.storage.damage import require
 from veildex_server.storage.mapping import FileMap
-from veildex_server.storage.rows import COLUMNS, Rows
+from veildex_server.storage.rows import COLUMNS, StoredRows
 from veildex_server.storage.segment import Block, Segment, Tree, file_name
 from veildex_server.storage.texts import Texts
 
@@ -70,7 +70,12 @@ def _tree_symbols(format: TemplateFormat, count: int, seed: int) -> Codes:
 
 
 def write(
-    folder: Path, number: int, parts: Sequence[Rows], format: TemplateFormat, pattern_bits: int, tree: bool
+    folder: Path,
+    number: int,
+    parts: Sequence[StoredRows],
+    format: TemplateFormat,
+    pattern_bits: int,
+    tree: bool,
 ) -> Segment:
     """Write the rows as one synced block. Their templates pass through memory a piece at a time."""
     piece_rows = _PIECE_BYTES // format.row_bytes
@@ -98,7 +103,9 @@ def write(
 
     columns = [Texts.concatenate([getattr(part, name).pruned() for part in parts]) for name in COLUMNS]
     enrolments = np.concatenate([part.enrolments for part in parts])[order]
-    rows = Rows(parts[0].source, None, enrolments, *(column.canonical().take(order) for column in columns))
+    rows = StoredRows(
+        parts[0].source, None, enrolments, *(column.canonical().take(order) for column in columns)
+    )
     sections: dict[str, bundle.Section] = {
         **rows.sections(),
         "templates": pieces(piece_rows),
@@ -141,7 +148,7 @@ def read(folder: Path, number: int, format: TemplateFormat, bins: Codes, nodes: 
         name: array if mapping is None or name in _MAPPED_SECTIONS else array.copy()
         for name, array in stored.sections.items()
     }
-    rows, by_subject = Rows.from_sections(arrays, format.bits, ranked=True), arrays["by_subject"]
+    rows, by_subject = StoredRows.from_sections(arrays, format.bits, ranked=True), arrays["by_subject"]
     count, patterns, bin_starts = len(rows), bins[: len(bins) // 2], bins[len(bins) // 2 :]
     require(
         stored.facts["format_id"] == format.id and len(bins) % 2 and _divides(bin_starts, count),

@@ -12,7 +12,7 @@ from veildex.templates import TemplateFormat
 from veildex_server.kernels.jit import Ints, Words
 from veildex_server.storage import blocks, strangers, tails
 from veildex_server.storage.mapping import FileMap
-from veildex_server.storage.rows import Rows
+from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.segment import Segment
 from veildex_server.storage.state import Collection, Gallery, Selection, State
 
@@ -75,7 +75,7 @@ class Draft:
         gallery: Gallery,
         *,
         kill: Iterable[Selection] = (),
-        add: Iterable[tuple[int, Rows]] = (),
+        add: Iterable[tuple[int, StoredRows]] = (),
         subjects: int = 0,
     ) -> None:
         """The one change to a gallery's rows: some die, and others join the collection with a given index.
@@ -90,7 +90,7 @@ class Draft:
                     survivor, survivor
                 )
                 self.owe_erasure()
-        added: dict[int, list[Rows]] = {}
+        added: dict[int, list[StoredRows]] = {}
         for index, rows in add:
             if len(rows):
                 added.setdefault(index, []).append(rows)
@@ -99,7 +99,7 @@ class Draft:
             collections[index] = collections[index].with_segments(segment, segment)
         self.put(replace(gallery, collections=tuple(collections), subjects=gallery.subjects + subjects))
 
-    def _store(self, gallery: Gallery, collection: Collection, parts: Sequence[Rows]) -> Segment:
+    def _store(self, gallery: Gallery, collection: Collection, parts: Sequence[StoredRows]) -> Segment:
         self.adds_rows = True
         format, pattern_bits = collection.format, gallery.pattern_bits
         if sum(map(len, parts)) >= tails.capacity(format):
@@ -107,7 +107,7 @@ class Draft:
             block = blocks.write(self._folder, self._next_number(), parts, format, pattern_bits, tree=False)
             self.new_files[block.file_name] = block.mapping
             return block
-        rows = parts[0] if len(parts) == 1 else Rows.concatenate([part.detached() for part in parts])
+        rows = parts[0] if len(parts) == 1 else StoredRows.concatenate([part.detached() for part in parts])
         before = next((segment for segment in collection.segments if segment.appendable), None)
         tail, record = tails.append(
             before, before.number if before else self._next_number(), rows, format, pattern_bits

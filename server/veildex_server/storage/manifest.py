@@ -15,7 +15,7 @@ from veildex_server.storage import blocks, keys, strangers, tails
 from veildex_server.storage.catalog import verified
 from veildex_server.storage.damage import naming, require
 from veildex_server.storage.segment import Segment, bitmap, file_name
-from veildex_server.storage.state import Calibration, Collection, Gallery, Stamp, State
+from veildex_server.storage.state import Collection, Gallery, Stamp, State, StoredCalibration
 
 FORMAT_VERSION = 2
 _DEAD_PAGE_BYTES = 4096
@@ -83,11 +83,11 @@ def describe(gallery: Gallery) -> dict[str, Any]:
     return settings | {"collections": collections}
 
 
-def _calibration(values: Sequence[Any]) -> Calibration:
+def _calibration(values: Sequence[Any]) -> StoredCalibration:
     fpir, capacities = float(values[0]), [whole(each) for each in values[1]]
     if len(values) == 2:  # Format 1 did not record the size. The first capacity is at least that.
-        return Calibration(fpir, capacities, capacities[0] if capacities else 1)
-    return Calibration(fpir, capacities, whole(values[2]), bool(values[3]))
+        return StoredCalibration(fpir, capacities, capacities[0] if capacities else 1)
+    return StoredCalibration(fpir, capacities, whole(values[2]), bool(values[3]))
 
 
 def _collection(values: Mapping[str, Any]) -> Collection:

@@ -23,7 +23,7 @@ from veildex_server.storage.draft import Append, Draft, merged
 from veildex_server.storage.manifest import Changes, NamedFile
 from veildex_server.storage.mapping import FileMap
 from veildex_server.storage.segment import Segment
-from veildex_server.storage.shipments import Fetch, Leader, Proposal, Shipment
+from veildex_server.storage.shipments import Committer, Fetch, Proposal, Shipment
 from veildex_server.storage.state import Stamp, State
 from veildex_server.storage.store import DATA_FILE, Store
 
@@ -70,7 +70,7 @@ class ReplicaStore(Store):
     _is_replica = True
 
     def __init__(self, folder: Path) -> None:
-        self.leader: Leader | None = None  # while this member leads
+        self.leader: Committer | None = None  # while this member leads
         self.on_tokens: Callable[[bytes], None] = lambda tokens: None
         self.identity: Identity | None = None
         self._prepared: _Prepared | None = None
@@ -182,7 +182,7 @@ class ReplicaStore(Store):
 
     # Leading
 
-    def lead(self, leader: Leader) -> None:
+    def lead(self, leader: Committer) -> None:
         self._abandon()
         first_number = max(self.next_number(), self.last_commit) + _NUMBERS_SKIPPED
         self.next_number = itertools.count(first_number).__next__
@@ -193,7 +193,7 @@ class ReplicaStore(Store):
         leader = self.leader
         return leader is None or bool(leader.refusal())
 
-    def _leading(self) -> Leader:
+    def _leading(self) -> Committer:
         if leader := self.leader:
             return leader
         raise UnavailableError("this member has ceased to lead the cluster; try again")

@@ -31,7 +31,7 @@ def to_words(packed: Bytes) -> Words:
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
+class StoredRows:
     source: Words  # The templates may fill gigabytes, so `take` only notes which of them are meant:
     positions: Ints | None  # of each row in `source`, or None for all in order
     enrolments: Ints
@@ -54,16 +54,16 @@ class Rows:
     def details_of(self, row: int) -> details.Details:
         return details.decode(self.groups[row], self.attributes[row], self.suspended[row])
 
-    def assigned(self, subject: str, new: details.Details) -> "Rows":
+    def assigned(self, subject: str, new: details.Details) -> "StoredRows":
         """The same templates and enrolment ids, all of one subject, with those details that are given."""
         texts = {"subjects": subject, **details.encode(new)}
         return self.with_columns(
             {name: Texts.of([text]).take(self.enrolments) for name, text in texts.items()}
         )
 
-    def with_columns(self, columns: Mapping[str, Texts]) -> "Rows":
+    def with_columns(self, columns: Mapping[str, Texts]) -> "StoredRows":
         merged = (columns[name] if name in columns else getattr(self, name) for name in COLUMNS)
-        return Rows(self.source, self.positions, self.enrolments, *merged)
+        return StoredRows(self.source, self.positions, self.enrolments, *merged)
 
     def unpacked(self, format: TemplateFormat) -> results.Rows:
         """Detached rows as the client's type. A column that is blank throughout is None."""
@@ -86,16 +86,16 @@ class Rows:
     def _columns(self, change: Callable[[Texts], Texts]) -> list[Texts]:
         return [change(getattr(self, name)) for name in COLUMNS]
 
-    def take(self, rows: NDArray[Any]) -> "Rows":
+    def take(self, rows: NDArray[Any]) -> "StoredRows":
         columns = self._columns(lambda column: column.take(rows))
-        return Rows(self.source, self._in_source(rows), self.enrolments[rows], *columns)
+        return StoredRows(self.source, self._in_source(rows), self.enrolments[rows], *columns)
 
-    def detached(self) -> "Rows":
+    def detached(self) -> "StoredRows":
         """Holding nothing of any other row."""
-        return Rows(self.words(), None, self.enrolments, *self._columns(Texts.pruned))
+        return StoredRows(self.words(), None, self.enrolments, *self._columns(Texts.pruned))
 
     @classmethod
-    def concatenate(cls, parts: Sequence["Rows"]) -> Self:
+    def concatenate(cls, parts: Sequence["StoredRows"]) -> Self:
         columns = (Texts.concatenate([getattr(part, name) for part in parts]) for name in COLUMNS)
         words = np.concatenate([part.words() for part in parts])
         return cls(words, None, np.concatenate([part.enrolments for part in parts]), *columns)

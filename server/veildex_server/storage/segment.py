@@ -18,7 +18,7 @@ from veildex_server.kernels.machine import VECTOR_BYTES, VECTOR_LANES
 from veildex_server.storage import bundle, details
 from veildex_server.storage.damage import naming, require
 from veildex_server.storage.mapping import FileMap
-from veildex_server.storage.rows import Rows
+from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.texts import Texts
 
 
@@ -52,7 +52,7 @@ def bitmap(count: int, start: Bytes | None = None) -> Bytes:
 class Segment:
     number: int  # names the file
     size_bytes: int
-    rows: Rows
+    rows: StoredRows
     by_subject: Codes  # the rows in the order of their subjects' ids
     patterns: Codes  # of each bin in a block, whose rows are sorted by bin; of each row in a tail
     block: Block | None = None
@@ -99,7 +99,7 @@ class Segment:
             return np.arange(0)
         return np.flatnonzero(np.unpackbits(self.dead, count=len(self.rows), bitorder="little"))
 
-    def live_pieces(self, count: int) -> Iterator[Rows]:
+    def live_pieces(self, count: int) -> Iterator[StoredRows]:
         """The live rows, detached, up to `count` at a time. They are sound only if this ends unraised."""
         live = self.live_rows()
         with copying([self]):

@@ -33,7 +33,7 @@ class Proposal(NamedTuple):
     apply: Callable[[], None]
 
 
-class Leader(Protocol):
+class Committer(Protocol):
     def refusal(self) -> str:
         """Why it takes no writes just now, or nothing."""
 

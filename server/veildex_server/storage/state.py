@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from veildex.errors import DamageError, GalleryNotFoundError
 from veildex.templates import TemplateFormat
 from veildex_server.kernels.jit import Ints, Words
-from veildex_server.storage.rows import Rows
+from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.segment import Segment
 from veildex_server.storage.strangers import Strangers
 from veildex_server.storage.texts import Texts
 
 
-class Calibration(NamedTuple):
+class StoredCalibration(NamedTuple):
     fpir: float
     # The most templates at which the threshold holds, then at which one less does, and so on.
     capacities: Sequence[int]
@@ -31,7 +31,7 @@ class Collection:
 
     format: TemplateFormat
     threshold: int | None  # as set or calibrated; see `Gallery.thresholds`
-    calibration: Calibration | None = None
+    calibration: StoredCalibration | None = None
     segments: tuple[Segment, ...] = ()
     strangers: Strangers | None = None  # that the calibration kept
 
@@ -65,7 +65,7 @@ class Selection(NamedTuple):
     owners: NDArray[Any]  # for each row, which of the subjects that were asked for it belongs to
 
     @property
-    def rows(self) -> Rows:
+    def rows(self) -> StoredRows:
         return self.segment.rows.take(self.positions)
 
     @property

@@ -14,7 +14,7 @@ from veildex.templates import TemplateFormat
 from veildex_server.kernels.patterns import most_frequent
 from veildex_server.storage import bundle, disk
 from veildex_server.storage.damage import require
-from veildex_server.storage.rows import Rows
+from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.segment import Segment, bitmap, file_name
 
 PAGE_BYTES = 4096
@@ -28,7 +28,9 @@ def capacity(format: TemplateFormat) -> int:
     return min(_ROWS_MAX, _TEMPLATE_BYTES_MAX // format.row_bytes)
 
 
-def in_memory(number: int, size_bytes: int, rows: Rows, format: TemplateFormat, pattern_bits: int) -> Segment:
+def in_memory(
+    number: int, size_bytes: int, rows: StoredRows, format: TemplateFormat, pattern_bits: int
+) -> Segment:
     """A searchable segment of detached rows."""
     patterns = most_frequent(rows.source, format.bits, pattern_bits)
     return Segment(number, size_bytes, rows, rows.subjects.canonical().order(), patterns)
@@ -39,7 +41,7 @@ def _facts(format: TemplateFormat, number: int, offset: int) -> dict[str, object
     return {"format_id": format.id, "number": number, "offset": offset}
 
 
-def _record(rows: Rows, format: TemplateFormat, number: int, offset: int) -> tuple[Rows, bytes]:
+def _record(rows: StoredRows, format: TemplateFormat, number: int, offset: int) -> tuple[StoredRows, bytes]:
     """The rows as they are stored, and their bundle padded to whole pages."""
     rows = rows.with_columns({"subjects": rows.subjects.canonical()}).detached()
     record = bundle.pack(_facts(format, number, offset), rows.sections())
@@ -54,7 +56,7 @@ def _joined(tail: Segment | None, added: Segment) -> Segment:
     return Segment(
         tail.number,
         tail.size_bytes + added.size_bytes,
-        Rows.concatenate([tail.rows, added.rows]),
+        StoredRows.concatenate([tail.rows, added.rows]),
         np.insert(tail.by_subject, insert_before, added.by_subject + len(tail.rows)),
         np.concatenate((tail.patterns, added.patterns)),
         bundles=tail.bundles + added.bundles,
@@ -64,7 +66,7 @@ def _joined(tail: Segment | None, added: Segment) -> Segment:
 
 
 def append(
-    tail: Segment | None, number: int, rows: Rows, format: TemplateFormat, pattern_bits: int
+    tail: Segment | None, number: int, rows: StoredRows, format: TemplateFormat, pattern_bits: int
 ) -> tuple[Segment, bytes]:
     """The tail with more rows, or a new one, and the bytes that its file must gain."""
     rows, record = _record(rows, format, number, tail.size_bytes if tail else 0)
@@ -73,7 +75,9 @@ def append(
     return replace(grown, appendable=has_room), record
 
 
-def write_closed(folder: Path, number: int, rows: Rows, format: TemplateFormat, pattern_bits: int) -> Segment:
+def write_closed(
+    folder: Path, number: int, rows: StoredRows, format: TemplateFormat, pattern_bits: int
+) -> Segment:
     """Write a synced tail that takes no more rows, for those that are too few to be worth a block."""
     rows, record = _record(rows, format, number, 0)
     with disk.new_file(folder / file_name(number, is_block=False)) as file:
@@ -115,8 +119,8 @@ def read(
         record = bundle.read(data[offset:])
         is_in_place = record.facts == _facts(format, number, start + offset)
         require(is_in_place, "is not the tail that the catalog describes")
-        parts.append(Rows.from_sections(record.sections, format.bits))
+        parts.append(StoredRows.from_sections(record.sections, format.bits))
         offset += record.size + -record.size % PAGE_BYTES
     require(parts)
-    added = in_memory(number, offset, Rows.concatenate(parts), format, pattern_bits)
+    added = in_memory(number, offset, StoredRows.concatenate(parts), format, pattern_bits)
     return _joined(known, replace(added, bundles=len(parts)))

@@ -13,7 +13,7 @@ from veildex_tools.cli.local_server import LocalServer, local_server
 
 
 @dataclass(frozen=True)
-class Settings:
+class BenchSettings:
     people: People
     size: int
     scheme: str = "biohash"
@@ -33,7 +33,7 @@ class Settings:
 
 
 class Stage(ExitStack):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: BenchSettings) -> None:
         super().__init__()
         self.settings = settings
 

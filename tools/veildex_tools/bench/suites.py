@@ -7,7 +7,7 @@ from threadpoolctl import threadpool_limits
 
 from veildex_tools.bench import cluster, exact, headline, report, search, sweep, targets, write
 from veildex_tools.bench.report import Row, note
-from veildex_tools.bench.stage import Settings, Stage
+from veildex_tools.bench.stage import BenchSettings, Stage
 
 _OVERLOAD_SHARE = 20  # times the seconds of one measurement
 _DEDUPE_SIZE_MAX = 200_000  # Its work grows with the square.
@@ -37,7 +37,7 @@ SUITES: dict[str, Callable[[Stage], Iterable[Row]]] = {
 }
 
 
-def run(settings: Settings, suites: Sequence[str], sizes: Sequence[int]) -> Iterator[Row]:
+def run(settings: BenchSettings, suites: Sequence[str], sizes: Sequence[int]) -> Iterator[Row]:
     yield from report.machine()
     yield note("data", settings.people.origin)
     bits = settings.workload().format.bits

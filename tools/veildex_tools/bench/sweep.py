@@ -21,7 +21,7 @@ from veildex_tools.bench import cases, commands, shapes, workload
 from veildex_tools.bench.cases import Case
 from veildex_tools.bench.report import Row, note
 from veildex_tools.bench.scene import Floors, Scene, Thunk
-from veildex_tools.bench.stage import Settings, Stage
+from veildex_tools.bench.stage import BenchSettings, Stage
 from veildex_tools.bench.timing import Timed, heap_readings, median_ms, race
 
 _SMALL = 100
@@ -164,7 +164,7 @@ class Sweep:
         }
 
 
-def _galleries(settings: Settings) -> Iterator[tuple[Settings, str, shapes.Shape]]:
+def _galleries(settings: BenchSettings) -> Iterator[tuple[BenchSettings, str, shapes.Shape]]:
     for name, shape in {_USUAL: shapes.Shape(shapes.plain), **shapes.SHAPES}.items():
         own = settings
         if shape.bits:

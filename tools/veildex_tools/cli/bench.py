@@ -84,7 +84,7 @@ def bench(
         out.mkdir(parents=True, exist_ok=True)
     rows: list[report.Row] = []
     try:
-        for row in runner.run(stage.Settings(people, sizes[0], **options), suites, sizes):
+        for row in runner.run(stage.BenchSettings(people, sizes[0], **options), suites, sizes):
             if all(row["table"] != each["table"] for each in rows):
                 say(f"Measured: {row['table']}")
             rows.append(row)

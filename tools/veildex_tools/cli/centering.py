@@ -11,7 +11,7 @@ import numpy as np
 
 from veildex.files import Batch
 from veildex.protection import center as centers
-from veildex.protection.arithmetic import Rows
+from veildex.protection.arithmetic import Vectors
 from veildex.protection.embeddings import unit_rows
 from veildex_tools.cli.output import say
 from veildex_tools.cli.reading import located
@@ -27,7 +27,7 @@ class Sample(NamedTuple):
     def has_offset(self) -> bool:
         return self.offset.center is not None
 
-    def announced_center(self) -> Rows | None:
+    def announced_center(self) -> Vectors | None:
         people, shared, center = self.offset
         if center is not None:
             say(
@@ -41,7 +41,7 @@ class Sample(NamedTuple):
 def sample(batches: Iterator[Batch]) -> tuple[Sample, Iterator[Batch]]:
     """Also returns all the batches, since a pipe cannot be read twice."""
     held, lengths, values = [], [], 0
-    firsts: dict[str, Rows] = {}
+    firsts: dict[str, Vectors] = {}
     for batch in batches:
         held.append(batch)
         with located(batch):
@@ -57,7 +57,7 @@ def sample(batches: Iterator[Batch]) -> tuple[Sample, Iterator[Batch]]:
     )
 
 
-def find(batches: Iterator[Batch]) -> tuple[Rows | None, Iterator[Batch]]:
+def find(batches: Iterator[Batch]) -> tuple[Vectors | None, Iterator[Batch]]:
     """The centre, if the first subjects show one, and all the batches."""
     found, batches = sample(batches)
     return found.announced_center(), batches

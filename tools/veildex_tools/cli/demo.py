@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 import veildex
 from veildex.files import Layout, read_batches
 from veildex.names import normal
-from veildex.protection.arithmetic import Rows
+from veildex.protection.arithmetic import Vectors
 from veildex.protection.embeddings import unit_rows
 from veildex_tools.cli import centering
 from veildex_tools.cli.local_server import local_server
@@ -30,7 +30,7 @@ class _Trial(NamedTuple):
     mate_subjects: list[str]
     mates: NDArray[Any]
     strangers: NDArray[Any]  # one embedding a person
-    center: Rows | None = None
+    center: Vectors | None = None
 
 
 def _synthetic(count: int) -> _Trial:

@@ -28,7 +28,7 @@ from veildex_tools.cli.options import force_option, gallery_argument, pairs
 from veildex_tools.cli.output import Printer, counted, say, with_printer
 from veildex_tools.cli.reading import files_argument, started, summarised, tracked, with_layout
 from veildex_tools.cli.settings import (
-    Settings,
+    GallerySettings,
     Threshold,
     no_center_option,
     with_indexes,
@@ -73,7 +73,7 @@ def enrol(
     groups: Sequence[str],
     attribute: tuple[str, ...],
     threshold: Threshold,
-    settings: Settings,
+    settings: GallerySettings,
     no_center: bool,
     indexes: Mapping[str, Any],
     layout: Layout,

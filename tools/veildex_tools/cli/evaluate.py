@@ -12,7 +12,7 @@ from veildex.errors import AlreadyExistsError, InputFileError, StorageError
 from veildex.files import Batch, Layout, read_batches
 from veildex.names import normal
 from veildex.output import private_file
-from veildex.protection.arithmetic import Rows
+from veildex.protection.arithmetic import Vectors
 from veildex.protection.embeddings import unit_rows
 from veildex_tools.cli import centering
 from veildex_tools.cli.output import Printer, progress, say, write_csv
@@ -104,7 +104,7 @@ def _embeddings_only(batch: Batch) -> Batch:
     return batch
 
 
-def _read(batches: Iterable[Batch]) -> tuple[Rows, list[str]]:
+def _read(batches: Iterable[Batch]) -> tuple[Vectors, list[str]]:
     """Embeddings of length 1, and their subjects as a gallery would spell them."""
     parts, subjects = [], []
     for batch in batches:

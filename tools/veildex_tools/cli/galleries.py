@@ -12,7 +12,7 @@ from veildex_tools.cli.exits import THRESHOLD_ADVICE
 from veildex_tools.cli.keys import Keys, with_keys
 from veildex_tools.cli.options import force_option, gallery_argument, yes_option
 from veildex_tools.cli.output import Printer, confirm, counted, say, with_printer
-from veildex_tools.cli.settings import Settings, Threshold, with_indexes, with_settings, with_threshold
+from veildex_tools.cli.settings import GallerySettings, Threshold, with_indexes, with_settings, with_threshold
 
 
 @click.command()
@@ -29,7 +29,7 @@ def create(
     dimension: int | None,
     keys: Keys,
     threshold: Threshold,
-    settings: Settings,
+    settings: GallerySettings,
     indexes: Mapping[str, Any],
 ) -> None:
     """Make an empty gallery.

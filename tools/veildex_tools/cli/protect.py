@@ -15,7 +15,7 @@ from veildex_tools.cli.connection import Connect, with_connect
 from veildex_tools.cli.keys import Keys, with_keys_and_secret
 from veildex_tools.cli.options import NEW_FILE, overwrite_option
 from veildex_tools.cli.reading import files_argument, started, tracked, with_layout
-from veildex_tools.cli.settings import Settings, with_settings
+from veildex_tools.cli.settings import GallerySettings, with_settings
 
 
 @click.command()
@@ -36,7 +36,7 @@ def protect(
     hints: bool,
     out: Path | None,
     overwrite: bool,
-    settings: Settings,
+    settings: GallerySettings,
     layout: Layout,
 ) -> None:
     """Turn embeddings into protected templates, as JSON Lines.

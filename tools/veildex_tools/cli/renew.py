@@ -14,7 +14,7 @@ from veildex import Client, Gallery, Key, TemplateFormat, Templates
 from veildex.errors import FormatMismatchError, RenewalError, SubjectNotFoundError, VeildexError
 from veildex.files import Batch, Layout
 from veildex.names import normal
-from veildex.protection.arithmetic import Rows
+from veildex.protection.arithmetic import Vectors
 from veildex_tools.cli import centering
 from veildex_tools.cli.calibration import say_if_calibration_is_due
 from veildex_tools.cli.centering import Sample
@@ -24,7 +24,13 @@ from veildex_tools.cli.keys import Keys, joined, with_keys_and_secret
 from veildex_tools.cli.options import EXISTING_FILE, force_option, gallery_argument, yes_option
 from veildex_tools.cli.output import Printer, confirm, counted, progress, say, with_printer
 from veildex_tools.cli.reading import files_argument, started, tracked, with_layout
-from veildex_tools.cli.settings import Settings, Threshold, no_center_option, with_settings, with_threshold
+from veildex_tools.cli.settings import (
+    GallerySettings,
+    Threshold,
+    no_center_option,
+    with_settings,
+    with_threshold,
+)
 
 _COMMIT_ROWS = 1 << 20
 
@@ -59,7 +65,7 @@ def renew(
     force: bool,
     yes: bool,
     threshold: Threshold,
-    settings: Settings,
+    settings: GallerySettings,
     no_center: bool,
     layout: Layout,
     printer: Printer,
@@ -121,7 +127,7 @@ def renew(
 
 
 def _running(
-    name: str, format: TemplateFormat, first: Batch, new_keys: Keys, settings: Settings
+    name: str, format: TemplateFormat, first: Batch, new_keys: Keys, settings: GallerySettings
 ) -> TemplateFormat:
     key = new_keys.single()
     if not first.bits and format.key_id != (key.id if key else ""):
@@ -136,10 +142,10 @@ def _center(
     old: TemplateFormat,
     keys: Keys,
     new_keys: Keys,
-    settings: Settings,
+    settings: GallerySettings,
     threshold: Threshold,
     sample: Sample | None,
-) -> Rows | None:
+) -> Vectors | None:
     """A centre carries over. Another model has an offset of its own, as may a gallery that never had one."""
     if not sample or not new_keys.keys:
         return None
@@ -150,7 +156,7 @@ def _center(
 
 
 def _new_format(
-    old: TemplateFormat, first: Batch, key: Key | None, settings: Settings, center: Rows | None
+    old: TemplateFormat, first: Batch, key: Key | None, settings: GallerySettings, center: Vectors | None
 ) -> TemplateFormat:
     if first.bits:
         return settings.format_for(key, first, None)

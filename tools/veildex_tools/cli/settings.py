@@ -10,7 +10,7 @@ from veildex import limits
 from veildex.errors import FormatMismatchError
 from veildex.files import Batch
 from veildex.protection import SCHEMES, Key, Protector
-from veildex.protection.arithmetic import Rows
+from veildex.protection.arithmetic import Vectors
 from veildex.protection.scheme import DEFINED
 from veildex.protection.similarity import require_above_strangers, similarity_of
 from veildex.templates import TemplateFormat
@@ -21,7 +21,7 @@ from veildex_tools.cli.options import bundle, pairs
 
 
 @dataclass(frozen=True)
-class Settings:
+class GallerySettings:
     """A format, as far as the command line chose it. None is a choice left open."""
 
     scheme: str | None = None
@@ -41,7 +41,7 @@ class Settings:
                 )
         return format
 
-    def over(self, old: TemplateFormat) -> "Settings":
+    def over(self, old: TemplateFormat) -> "GallerySettings":
         """Fill what was left open from the format that is being renewed."""
         same = self.scheme in (None, old.scheme)
         changing = ("center_check", *(() if self.bits is None else ("bits",)))
@@ -54,7 +54,7 @@ class Settings:
             parameters=kept | dict(self.parameters),
         )
 
-    def format(self, key: Key | None, dimension: int | None, center: Rows | None = None) -> TemplateFormat:
+    def format(self, key: Key | None, dimension: int | None, center: Vectors | None = None) -> TemplateFormat:
         scheme = self.scheme or "biohash"
         if scheme == "external":
             if self.bits is None or key or dimension:
@@ -84,7 +84,7 @@ class Settings:
         )
         return self.require(protector.format, f"the scheme {scheme}")
 
-    def format_for(self, key: Key | None, first: Batch, center: Rows | None) -> TemplateFormat:
+    def format_for(self, key: Key | None, first: Batch, center: Vectors | None) -> TemplateFormat:
         """The format for files that start with `first`."""
         if first.format:
             return self.require(first.format, "the file")
@@ -99,13 +99,13 @@ def _scheme_name(text: str) -> str:
     return plugins.load(text).name if ":" in text else text
 
 
-def _settings(parameter: tuple[str, ...], per_subject: bool, **values: Any) -> Settings:
+def _settings(parameter: tuple[str, ...], per_subject: bool, **values: Any) -> GallerySettings:
     given = pairs("--parameter", parameter)
     for name, value in given.items():
         if not value.isdecimal() or name in ("key", "dimension", "scheme", "model", "center", "per_subject"):
             raise click.UsageError(f"--parameter takes a scheme's whole number, as m=256; received {name!r}")
     parameters = {name: int(value) for name, value in given.items()}
-    return Settings(parameters=parameters, per_subject=per_subject or None, **values)
+    return GallerySettings(parameters=parameters, per_subject=per_subject or None, **values)
 
 
 with_settings = bundle(

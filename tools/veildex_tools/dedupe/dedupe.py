@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from veildex import Gallery, errors, limits
 from veildex.templates import TemplateFormat
-from veildex_server.engine.comparing import Criteria, Rounds, Workload, distances, pair_ns, plan_rounds
+from veildex_server.engine.comparing import Criteria, JoinSize, Rounds, distances, pair_ns, plan_rounds
 from veildex_tools.dedupe.export import Export, Piece, with_planes
 from veildex_tools.dedupe.journal import Journal, open_journal, working_in
 from veildex_tools.dedupe.report import Report
@@ -156,10 +156,10 @@ def _plan(
             chunk_rows //= 2
     left_chunks, right_chunks = math.ceil(len(left) / chunk_rows), math.ceil(len(right) / chunk_rows)
     if left is right:
-        workload = Workload(math.comb(left_chunks + 1, 2), len(left) * left_chunks, by_distance)
+        workload = JoinSize(math.comb(left_chunks + 1, 2), len(left) * left_chunks, by_distance)
     else:
         rows = len(left) * right_chunks + len(right) * left_chunks
-        workload = Workload(left_chunks * right_chunks, rows, by_distance)
+        workload = JoinSize(left_chunks * right_chunks, rows, by_distance)
     rounds = plan_rounds(criteria, workload, budget_ns=by_distance.sum() * pair_ns(right.words, criteria))
     return _Plan(chunk_rows, rounds) if rounds else all_pairs
 

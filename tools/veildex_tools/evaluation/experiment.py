@@ -8,7 +8,7 @@ import numpy as np
 
 from veildex import Key, Protector, Templates, fuse
 from veildex.errors import CalibrationError, InvalidInputError
-from veildex.protection.arithmetic import Rows
+from veildex.protection.arithmetic import Vectors
 from veildex.protection.biohash import BioHash
 from veildex_server.engine import calibration
 from veildex_tools.evaluation import rates, shortfalls, splits, trials
@@ -38,11 +38,11 @@ class Experiment:
 
     def __init__(
         self,
-        embeddings: Rows,
+        embeddings: Vectors,
         subjects: Sequence[str],
         schemes: Sequence[str],
         *,
-        center: Rows | None,
+        center: Vectors | None,
         rounds: int,
         seed: int,
         limit: int,
@@ -107,7 +107,7 @@ class Experiment:
                 self._advise(fpir, default_answers)
         self._note_lookalikes(default_answers)
 
-    def _measure_scheme(self, setting: Setting, key: Key, references: Rows, probes: Rows) -> Answers:
+    def _measure_scheme(self, setting: Setting, key: Key, references: Vectors, probes: Vectors) -> Answers:
         """Returns the answers of an exhaustive search under one key."""
         mated = self.sizes.mated
         one_key = setting.protector(key, self.dimension)
@@ -224,7 +224,7 @@ def _count_lookalikes(answers: Answers) -> int:
     return int(np.sum(answers.strangers < typical_mate))
 
 
-def _with_secrets(protector: Protector, embeddings: Rows, purpose: str) -> Templates:
+def _with_secrets(protector: Protector, embeddings: Vectors, purpose: str) -> Templates:
     """Row i is person i among references and probes alike, so each presents a secret of their own."""
     return protector.protect(embeddings, secret=[f"{purpose} {row}" for row in range(len(embeddings))])
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from veildex.protection.arithmetic import Rows, chunks
+from veildex.protection.arithmetic import Vectors, chunks
 from veildex.templates import Templates
 from veildex_server.engine.comparing import Ints, distances, most_frequent, to_words, visiting_order
 from veildex_tools.evaluation.rates import Verification
@@ -113,7 +113,7 @@ def _exhaustive_trial(comparison: _Comparison, enrolled: int) -> Trial:
     return Trial(answers, comparison.ranks, comparison.verification, binned=[])
 
 
-def cosine(references: Rows, probes: Rows, *, mates_as_strangers: bool = False) -> Trial:
+def cosine(references: Vectors, probes: Vectors, *, mates_as_strangers: bool = False) -> Trial:
     """The unprotected baseline, on unit embeddings."""
 
     def distances_of(chunk: slice) -> Ints:
