@@ -11,8 +11,10 @@ test: .venv/dev
 
 # The long form of the reliability tests. `make torture PART=kills SCALE=0.1` runs a tenth of one part.
 SCALE ?= 1
+TORTURE = $(if $(PART),$(call part,$(PART)),tests/reliability $(call part,faults))
+part = tests/$(if $(filter faults,$1),cluster,reliability)/test_$1.py
 torture: .venv/torture
-	VEILDEX_TORTURE=$(SCALE) $(BIN)/pytest -q -s tests/reliability/$(PART:%=test_%.py)
+	VEILDEX_TORTURE=$(SCALE) $(BIN)/pytest -q -s $(TORTURE)
 
 lint: .venv/dev
 	$(BIN)/ruff check

@@ -1,0 +1,333 @@
+"""Three members and three etcd nodes under load, and all that can be done to them.
+
+Nothing here fails for being slow, short of `PATIENCE_S`. A seed fixes the faults and what each client tries,
+but not how they interleave.
+"""
+
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+
+import veildex
+from cluster.clients import OUTAGES, Clients
+from cluster.members import Cluster, Etcd, Member, free_address
+from cluster.network import Network
+from support import ROOT, VEILDEX
+
+MEMBERS, NODES = ("a", "b", "c"), ("node0", "node1", "node2")
+UPKEEP = ("compactions", "renewal steps", "purges")
+PATIENCE_S = 90
+_ROUND_FAULTS, _ROUND_S = 6, 5.0
+_LASTING_S = (0.2, 1.0, 2.0, 3.0, 4.0)  # on both sides of the read lease, and of the leader's lease in etcd
+# A member that starts while etcd is in trouble may give up, and is then started again.
+_REASONS_NOT_TO_START = ("cannot use etcd", "is running already")
+
+
+class BrokenPromiseError(AssertionError):
+    def __init__(self, violations):
+        self.kinds = Counter(each.kind for each in violations)
+        super().__init__("\n".join([str(dict(self.kinds)), *map(": ".join, violations[:10])]))
+
+
+class RelayedMember(Member):
+    """Clients call it directly. All that it has to do with etcd and its peers goes through the network."""
+
+    def __init__(self, cluster, name, network, without):
+        self._address = free_address()
+        urls = [f"http://{network.relay(n.folder.name, n.address, caller=name)}" for n in cluster.etcd.nodes]
+        first = MEMBERS.index(name)
+        flags = ["--etcd", ",".join(urls[first:] + urls[:first]), "--erasure-deadline-s", "2"]
+        flags += ["--advertise", network.relay(name, self._address)]
+        path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+        command = [sys.executable, "-m", "cluster.launcher", without]
+        cluster.members[name] = self  # The network must know its process before it is ready.
+        super().__init__(cluster, name, *flags, command=command, env={"PYTHONPATH": path})
+
+    def addresses(self):
+        return self._address, free_address()
+
+    def start(self):
+        give_up_at = time.monotonic() + PATIENCE_S
+        while True:
+            try:
+                return super().start()
+            except AssertionError:
+                self.process.stdout.close()
+                self.process.wait()
+                last_words = self.log.read_text().splitlines()[-1]
+                is_excused = any(reason in last_words for reason in _REASONS_NOT_TO_START)
+                if not is_excused or time.monotonic() > give_up_at:
+                    raise AssertionError(f"{self.name} did not start: {last_words}") from None
+
+
+class Rig:
+    """`without` names a safeguard for `launcher` to take out. faults.log, in the folder, has each fault."""
+
+    def __init__(self, folder, seed, without="nothing"):
+        self.folder, self.counts, self._hosts = folder, Counter(), {}
+        self._busy = defaultdict(threading.Lock)  # One fault at a time has a host's process.
+        self._wiped = threading.Lock()  # held until all is well again, so that only a minority is lost
+        self.members = {}
+        with ExitStack() as self._parts:
+            self.network = network = Network(self._process_ids)
+            self._parts.callback(network.close)
+            etcd = Etcd(folder / "etcd", 3, advertised=self._advertise)
+            self.cluster = self._parts.enter_context(Cluster(folder, self._parts.enter_context(etcd)))
+            self.members = self.cluster.members
+            join = partial(RelayedMember, self.cluster, network=network, without=without)
+            self.cluster.token = join(MEMBERS[0]).token
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(join, MEMBERS[1:]))
+            self._hosts |= self.members
+            self.clients = Clients(self.cluster, seed)
+            self.history = self.clients.history
+            self._parts.callback(self.clients.close)
+            self.clients.start()
+            self._parts = self._parts.pop_all()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._parts.close()
+
+    def _advertise(self, node):
+        self._hosts[node.folder.name] = node
+        return self.network.relay(node.folder.name, node.peer_address)
+
+    def _process_ids(self):
+        hosts = self._hosts | self.members
+        return {name: host.process.pid for name, host in hosts.items() if hasattr(host, "process")}
+
+    def _note(self, fault, host):
+        self.counts.update([fault, *(f"during {kind}" for kind in UPKEEP if self.clients.in_flight[kind])])
+        self._log(f"{fault}: {host}, with {self.clients.leader} leading")
+
+    def _log(self, text):
+        with open(self.folder / "faults.log", "a") as log:
+            print(f"{time.strftime('%T', time.gmtime())} ({self.history.now():.3f} s) {text}", file=log)
+
+    # Waiting
+
+    def wait_for(self, what, condition):
+        give_up_at = time.monotonic() + PATIENCE_S
+        while not (value := condition()):
+            if self.history.errors:
+                self.assert_no_violations()
+            for name in MEMBERS:
+                assert self._busy[name].locked() or self.members[name].is_running, f"{name} has exited"
+            if time.monotonic() > give_up_at:
+                self.assert_no_violations()
+                raise AssertionError(f"waited in vain for {what}; the logs are in {self.folder}")
+            time.sleep(0.05)
+        return value
+
+    def _wait_at_most(self, limit_s, condition):
+        give_up_at = time.monotonic() + limit_s
+        while not condition() and time.monotonic() < give_up_at:
+            time.sleep(0.005)
+
+    def _more_writes(self, count):
+        """A condition. Up to six of the writes may have been in flight already."""
+        counts = self.clients.counts
+        wanted = counts["acknowledged writes"] + count
+        return lambda: counts["acknowledged writes"] >= wanted
+
+    def _new_answers(self, *names):
+        """A condition."""
+        now = self.history.now()
+        return lambda: all(self.clients.answered_at[name] > now for name in names)
+
+    def _leader_of_all(self):
+        with suppress(*OUTAGES), self.cluster.connect(timeout_s=5) as db:
+            names = {member.role: member.name for member in db.members()}
+            return "away" not in names and names.get("leader")
+
+    def recover(self):
+        """Until writes succeed and every member serves, which must take no help. Returns the leader."""
+        self.wait_for("writes", self._more_writes(10))
+        self.wait_for("every member to answer", self._new_answers(*MEMBERS))
+        leader = self.wait_for("every member to be up to date", self._leader_of_all)
+        if self._wiped.locked():
+            self._wiped.release()
+        self._log("recovered")
+        return leader
+
+    def logs(self):
+        return {name: member.log.read_text() for name, member in self.members.items()}
+
+    # Faults. Each lasts as long as its block.
+
+    @contextmanager
+    def _process_of(self, name):
+        with self._busy[name]:
+            assert self._hosts[name].process.poll() is None, f"{name} has exited"
+            yield self._hosts[name]
+
+    @contextmanager
+    def kill(self, name):
+        with self._process_of(name) as host:
+            host.kill()
+            yield
+            host.start()
+
+    @contextmanager
+    def wipe(self, name):
+        with self.kill(name):
+            if self._wiped.acquire(blocking=False):
+                shutil.rmtree(self.members[name].data)
+            yield
+
+    @contextmanager
+    def restart(self, name):
+        with self._process_of(name) as member:
+            assert member.stop() == 0, member.log.read_text()[-2000:]
+            member.start()
+        yield
+
+    @contextmanager
+    def pause(self, name):
+        with self._process_of(name) as host:
+            host.process.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, host.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            try:
+                yield
+            finally:
+                host.process.send_signal(signal.SIGCONT)
+
+    @contextmanager
+    def step_down(self, name):
+        with suppress(*OUTAGES), self.members[name].connect(timeout_s=3) as db:
+            try:
+                db.step_down()
+            except veildex.StateError as error:
+                assert "none can take over" in str(error)
+        yield
+
+    def cut_from_peers(self, name):
+        return self.network.cut([name], MEMBERS if name in MEMBERS else NODES)
+
+    def cut_from_etcd(self, name):
+        return self.network.cut([name], NODES)
+
+    def deafen_to_etcd(self, name):
+        """Its transactions take effect, and it never learns that they did."""
+        return self.network.cut(NODES, [name], both_ways=False)
+
+    def isolate(self, name):
+        return self.network.cut([name], MEMBERS + NODES)
+
+    # Faults at random
+
+    def strike_at_random(self, chance, count):
+        """In rounds of faults that overlap. Each kind comes once before any comes again."""
+        of_both = [self.kill, self.pause, self.cut_from_peers]
+        of_members = [self.wipe, self.restart, self.step_down, self.cut_from_etcd, self.deafen_to_etcd]
+        kinds = [(fault, MEMBERS) for fault in [*of_both, *of_members, self.isolate]]
+        kinds += [(fault, NODES) for fault in of_both]
+        deck = (kind for _ in itertools.count() for kind in chance.sample(kinds, len(kinds)))
+        aims = itertools.cycle(UPKEEP)
+        for done in range(0, count, _ROUND_FAULTS):
+            self.recover()
+            with ThreadPoolExecutor(_ROUND_FAULTS) as pool:
+                strikes = [
+                    pool.submit(
+                        self._strike,
+                        fault,
+                        chance.choice(hosts),
+                        prefers_leader=hosts is MEMBERS and chance.random() < 0.4,
+                        delay_s=chance.uniform(0, _ROUND_S),
+                        aim=next(aims),
+                        lasting_s=chance.choice(_LASTING_S),
+                    )
+                    for fault, hosts in itertools.islice(deck, min(_ROUND_FAULTS, count - done))
+                ]
+            for strike in strikes:
+                strike.result()
+
+    def _strike(self, fault, name, *, prefers_leader, delay_s, aim, lasting_s):
+        time.sleep(delay_s)
+        self._wait_at_most(1, lambda: self.clients.in_flight[aim])
+        name = (prefers_leader and self.clients.leader) or name
+        self._note(f"{fault.__name__}{' (etcd)' * (name in NODES)}", name)
+        with fault(name):
+            time.sleep(lasting_s)
+        self._log(f"end of {fault.__name__}: {name}")
+
+    # Faults in the order that needs one safeguard most
+
+    def strand_a_follower(self):
+        """The others go on without it, while its clients can still reach it."""
+        leader = self.recover()
+        follower = next(name for name in MEMBERS if name != leader)
+        self._note("strand_a_follower", follower)
+        with self.isolate(follower):
+            self.wait_for("writes without a follower", self._more_writes(10))
+            self._wait_at_most(0.5, self._new_answers(follower))
+
+    def delay_a_commit(self):
+        """A leader's last transaction reaches etcd after its successor's, and it is first to look there."""
+        leader = self.recover()
+        others = [name for name in MEMBERS if name != leader]
+        self._note("delay_a_commit", leader)
+        with ExitStack() as later:
+            with self.cut_from_etcd(leader):
+                self.wait_for("another leader", lambda: self.clients.leader in others)
+                self.wait_for("its writes", self._more_writes(10))
+                later.enter_context(self.network.cut(others, NODES))
+                time.sleep(0.2)  # for what they had sent already
+            self._wait_at_most(2, self._new_answers(leader))
+
+    def lose_a_lone_leader(self):
+        """A leader is cut off from the others, and then loses its disk. One of theirs must have every write.
+
+        The disks are read as an operator would salvage them, since a cluster that has lost a write refuses
+        to go on, and so gives no wrong answer to catch.
+        """
+        leader = self.recover()
+        others = [name for name in MEMBERS if name != leader]
+        self._note("lose_a_lone_leader", leader)
+        with ExitStack() as cut:
+            cut.enter_context(self.cut_from_peers(leader))
+            self._wait_at_most(3, self._more_writes(10))
+            with self.wipe(leader):
+                cut.close()
+                self.history.survivors.append(self._read_disks(others))
+                self.assert_no_violations()
+
+    def _read_disks(self, names):
+        began = self.history.now()
+        with ExitStack() as pauses:
+            for name in names:
+                pauses.enter_context(self.pause(name))
+            copies = {n: shutil.copytree(self.members[n].data, self.folder / f"copy-{n}") for n in names}
+        ended, disks = self.history.now(), []
+        for name, copy in copies.items():
+            subprocess.run(
+                [*VEILDEX, "cluster", "detach", "-y", "--data", copy], check=True, capture_output=True
+            )
+            disks.append(self.clients.read_disk(name, copy, began, ended))
+            shutil.rmtree(copy)
+        return disks
+
+    # The verdict
+
+    def assert_no_violations(self):
+        if violations := self.history.violations():
+            raise BrokenPromiseError(violations)
+
+    def contents(self, name):
+        def attempt():
+            with suppress(*OUTAGES):  # On a busy machine a lease can lapse with no fault.
+                return self.clients.read_everything(self.members[name])
+
+        return self.wait_for(f"{name} to be read", attempt)
