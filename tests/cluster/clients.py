@@ -81,7 +81,6 @@ class Clients:
         self.history, self.seed = History(), seed
         self.counts, self.in_flight = Counter(), Counter()  # by kind of call
         self.leader = None  # as a member last said
-        self.answered_at = dict.fromkeys(cluster.members, 0.0)  # when each one's last answered read began
         self.abandoned, self._finishing = threading.Event(), threading.Event()
         self._cluster, self._lock, self._open = cluster, threading.Lock(), ExitStack()
         self._secrets = {}  # by the token's name
@@ -306,7 +305,6 @@ class Clients:
         for look in looks:
             began, values, ended = self.history.now(), look(), self.history.now()
             self.history.reads.extend([Read(member.name, *item, began, ended) for item in values.items()])
-            self.answered_at[member.name] = began
             self.count(f"reads on {member.name}")
 
     def _look_at_faces(self, connection, names, enrolments):

@@ -136,16 +136,16 @@ class Rig:
         while not condition() and time.monotonic() < give_up_at:
             time.sleep(0.005)
 
-    def _more_writes(self, count):
-        """A condition. Up to six of the writes may have been in flight already."""
-        counts = self.clients.counts
-        wanted = counts["acknowledged writes"] + count
-        return lambda: counts["acknowledged writes"] >= wanted
+    def _more(self, kind, count):
+        """A condition: that so many more calls have succeeded."""
+        wanted = self.clients.counts[kind] + count
+        return lambda: self.clients.counts[kind] >= wanted
 
-    def _new_answers(self, *names):
-        """A condition."""
-        now = self.history.now()
-        return lambda: all(self.clients.answered_at[name] > now for name in names)
+    def _new_writes(self):
+        return self._more("acknowledged writes", 10)  # Six may be in flight already.
+
+    def _new_reads(self, name):
+        return self._more(f"reads on {name}", 7)  # That is one of each kind.
 
     def _leader_of_all(self):
         with suppress(*OUTAGES), self.cluster.connect(timeout_s=5) as db:
@@ -154,9 +154,11 @@ class Rig:
 
     def recover(self):
         """Until writes succeed and every member serves, which must take no help. Returns the leader."""
-        self.wait_for("writes", self._more_writes(10))
-        self.wait_for("every member to answer", self._new_answers(*MEMBERS))
+        conditions = {"writes": self._new_writes()} | {f"reads on {n}": self._new_reads(n) for n in MEMBERS}
+        for what, condition in conditions.items():
+            self.wait_for(what, condition)
         leader = self.wait_for("every member to be up to date", self._leader_of_all)
+        self.clients.leader = leader
         if self._wiped.locked():
             self._wiped.release()
         self._log("recovered")
@@ -263,18 +265,18 @@ class Rig:
             time.sleep(lasting_s)
         self._log(f"end of {fault.__name__}: {name}")
 
-    # Faults in the order that needs one safeguard most
+    # Faults in the order that needs one safeguard most. Each allows `wait_s` for what should not happen.
 
-    def strand_a_follower(self):
+    def strand_a_follower(self, wait_s=0.5):
         """The others go on without it, while its clients can still reach it."""
         leader = self.recover()
         follower = next(name for name in MEMBERS if name != leader)
         self._note("strand_a_follower", follower)
         with self.isolate(follower):
-            self.wait_for("writes without a follower", self._more_writes(10))
-            self._wait_at_most(0.5, self._new_answers(follower))
+            self.wait_for("writes without a follower", self._new_writes())
+            self._wait_at_most(wait_s, self._new_reads(follower))
 
-    def delay_a_commit(self):
+    def delay_a_commit(self, wait_s=1.5):
         """A leader's last transaction reaches etcd after its successor's, and it is first to look there."""
         leader = self.recover()
         others = [name for name in MEMBERS if name != leader]
@@ -282,12 +284,12 @@ class Rig:
         with ExitStack() as later:
             with self.cut_from_etcd(leader):
                 self.wait_for("another leader", lambda: self.clients.leader in others)
-                self.wait_for("its writes", self._more_writes(10))
+                self.wait_for("its writes", self._new_writes())
                 later.enter_context(self.network.cut(others, NODES))
                 time.sleep(0.2)  # for what they had sent already
-            self._wait_at_most(2, self._new_answers(leader))
+            self._wait_at_most(wait_s, self._new_reads(leader))
 
-    def lose_a_lone_leader(self):
+    def lose_a_lone_leader(self, wait_s=3):
         """A leader is cut off from the others, and then loses its disk. One of theirs must have every write.
 
         The disks are read as an operator would salvage them, since a cluster that has lost a write refuses
@@ -298,7 +300,7 @@ class Rig:
         self._note("lose_a_lone_leader", leader)
         with ExitStack() as cut:
             cut.enter_context(self.cut_from_peers(leader))
-            self._wait_at_most(3, self._more_writes(10))
+            self._wait_at_most(wait_s, self._new_writes())
             with self.wipe(leader):
                 cut.close()
                 self.history.survivors.append(self._read_disks(others))

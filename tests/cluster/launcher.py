@@ -3,6 +3,7 @@
 With "nothing" it has them all. Either way its segments are small, so that it is always compacting.
 """
 
+import math
 import sys
 
 import pytest
@@ -15,7 +16,11 @@ from veildex_tools import cli
 
 REMOVALS = {
     "fence": (Registry, "fence", lambda *arguments: []),
-    "read_lease": (Router, "may_read", lambda *arguments: True),
+    "read_lease": (
+        Router,
+        "may_read",
+        lambda router: router.member.lease.until > -math.inf,
+    ),  # It never ends.
     "wait_for_leases": (Commits, "_outwait", lambda *arguments: None),
     "majority": (Commits, "no_majority", lambda *arguments: ""),
 }

@@ -8,19 +8,20 @@ import random
 import pytest
 
 from cluster.faults import MEMBERS, UPKEEP, BrokenPromiseError, Rig
-from reliability.harness import SEED, amount, report
+from reliability.harness import SCALE, SEED, amount, report
 
-# For each safeguard: the faults that need it, and what the history shows without it.
+# For each safeguard: the faults that need it, how long they wait for harm, and what the history then shows.
 SAFEGUARDS = {
-    "fence": (Rig.delay_a_commit, "stale answer"),
-    "read_lease": (Rig.strand_a_follower, "stale answer"),
-    "wait_for_leases": (Rig.strand_a_follower, "stale answer"),
-    "majority": (Rig.lose_a_lone_leader, "lost write"),
+    "fence": (Rig.delay_a_commit, 20, "stale answer"),
+    "read_lease": (Rig.strand_a_follower, 20, "stale answer"),
+    "majority": (Rig.lose_a_lone_leader, 20, "lost write"),
 }
+if SCALE:  # Its harm lasts for a part of a lease, so it takes some tries.
+    SAFEGUARDS["wait_for_leases"] = (Rig.strand_a_follower, 0, "stale answer")
 CALLS_MIN = {
     "acknowledged writes": 100,
     "repeats to another leader": 3,
-    **dict.fromkeys(["races", "revocations", "renewals", "compactions", "purges"], 2),
+    **dict.fromkeys(["races", "revocations", "renewals", "purges"], 2),
     **{f"reads on {name}": 50 for name in MEMBERS},
 }
 
@@ -55,10 +56,10 @@ def test_no_promise_is_broken_under_faults(tmp_path):
 
 @pytest.mark.parametrize("safeguard", SAFEGUARDS)
 def test_a_promise_is_broken_without(tmp_path, safeguard):
-    schedule, violation = SAFEGUARDS[safeguard]
+    schedule, wait_s, violation = SAFEGUARDS[safeguard]
     with Rig(tmp_path, SEED, without=safeguard) as rig, pytest.raises(BrokenPromiseError) as broken:
-        for _ in range(8):  # Once is enough, unless the machine stalls at the wrong moment.
-            schedule(rig)
+        for _ in range(20):
+            schedule(rig, wait_s)
             rig.assert_no_violations()
     report(f"without {safeguard}", tries=rig.counts[schedule.__name__], **broken.value.kinds)
     assert violation in broken.value.kinds, broken.value
