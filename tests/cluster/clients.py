@@ -331,11 +331,9 @@ class Clients:
     def _all_faces(self):
         return [name for kind, name in self.history.writes.copy() if kind == "face"]
 
-    def read_disk(self, name, folder, copied_from, copied_until):
-        """Every face, in a copy of a member's folder. The last commit there may never have been decided."""
-        with veildex.open(folder) as db:
-            values = self._look_at_faces(Connection(db), self._all_faces(), set())
-        return [Read(f"the disk of {name}", *item, copied_from, copied_until) for item in values.items()]
+    def look_at_every_face(self, db):
+        """It records no ids, since a salvaged folder's last commit may never have been decided."""
+        return self._look_at_faces(Connection(db), self._all_faces(), set())
 
     def read_everything(self, member):
         """Once the writers have finished. Returns the member's rows and tokens, to compare with another's."""

@@ -19,9 +19,10 @@ from functools import partial
 
 import veildex
 from cluster.clients import OUTAGES, Clients
+from cluster.history import Read
 from cluster.members import Cluster, Etcd, Member, free_address
 from cluster.network import Network
-from support import ROOT, VEILDEX
+from support import ROOT, Server
 
 MEMBERS, NODES = ("a", "b", "c"), ("node0", "node1", "node2")
 UPKEEP = ("compactions", "renewal steps", "purges")
@@ -30,6 +31,8 @@ _ROUND_FAULTS, _ROUND_S = 6, 5.0
 _LASTING_S = (0.2, 1.0, 2.0, 3.0, 4.0)  # on both sides of the read lease, and of the leader's lease in etcd
 # A member that starts while etcd is in trouble may give up, and is then started again.
 _REASONS_NOT_TO_START = ("cannot use etcd", "is running already")
+_LAUNCHER = [sys.executable, "-m", "cluster.launcher"]
+_ENV = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))}
 
 
 class BrokenPromiseError(AssertionError):
@@ -47,10 +50,8 @@ class RelayedMember(Member):
         first = MEMBERS.index(name)
         flags = ["--etcd", ",".join(urls[first:] + urls[:first]), "--erasure-deadline-s", "2"]
         flags += ["--advertise", network.relay(name, self._address)]
-        path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-        command = [sys.executable, "-m", "cluster.launcher", without]
         cluster.members[name] = self  # The network must know its process before it is ready.
-        super().__init__(cluster, name, *flags, command=command, env={"PYTHONPATH": path})
+        super().__init__(cluster, name, *flags, command=[*_LAUNCHER, without], env=_ENV)
 
     def addresses(self):
         return self._address, free_address()
@@ -311,15 +312,22 @@ class Rig:
         with ExitStack() as pauses:
             for name in names:
                 pauses.enter_context(self.pause(name))
-            copies = {n: shutil.copytree(self.members[n].data, self.folder / f"copy-{n}") for n in names}
-        ended, disks = self.history.now(), []
-        for name, copy in copies.items():
-            subprocess.run(
-                [*VEILDEX, "cluster", "detach", "-y", "--data", copy], check=True, capture_output=True
-            )
-            disks.append(self.clients.read_disk(name, copy, began, ended))
-            shutil.rmtree(copy)
-        return disks
+            for name in names:
+                shutil.copytree(self.members[name].data, self.folder / f"copy-{name}")
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(partial(self._read_copy, began, self.history.now()), names))
+
+    def _read_copy(self, began, ended, name):
+        copy, command = self.folder / f"copy-{name}", [*_LAUNCHER, "nothing"]
+        detach = [*command, "cluster", "detach", "--yes", "--data", copy]
+        subprocess.run(detach, env=os.environ | _ENV, stdout=subprocess.DEVNULL, check=True)
+        with (
+            Server(copy, command=command, env=_ENV) as server,
+            server.connect(token=self.cluster.token) as db,
+        ):
+            values = self.clients.look_at_every_face(db)
+        shutil.rmtree(copy)
+        return [Read(f"the disk of {name}", fact, value, began, ended) for fact, value in values.items()]
 
     # The verdict
 
