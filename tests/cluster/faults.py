@@ -27,7 +27,7 @@ from support import ROOT, Server
 MEMBERS, NODES = ("a", "b", "c"), ("node0", "node1", "node2")
 UPKEEP = ("compactions", "renewal steps", "purges")
 PATIENCE_S = 90
-_ROUND_FAULTS, _ROUND_S = 6, 5.0
+_ROUND_FAULTS, _ROUND_S = 6, 4.0
 _LASTING_S = (0.2, 1.0, 2.0, 3.0, 4.0)  # on both sides of the read lease, and of the leader's lease in etcd
 # A member that starts while etcd is in trouble may give up, and is then started again.
 _REASONS_NOT_TO_START = ("cannot use etcd", "is running already")
@@ -76,13 +76,13 @@ class Rig:
     def __init__(self, folder, seed, without="nothing"):
         self.folder, self.counts, self._hosts = folder, Counter(), {}
         self._busy = defaultdict(threading.Lock)  # One fault at a time has a host's process.
-        self._wiped = threading.Lock()  # held until all is well again, so that only a minority is lost
+        self._wiped = threading.Lock()  # held from a disk's loss until all is well again
         self.members = {}
-        with ExitStack() as self._parts:
+        with ExitStack() as parts:
             self.network = network = Network(self._process_ids)
-            self._parts.callback(network.close)
+            parts.callback(network.close)
             etcd = Etcd(folder / "etcd", 3, advertised=self._advertise)
-            self.cluster = self._parts.enter_context(Cluster(folder, self._parts.enter_context(etcd)))
+            self.cluster = parts.enter_context(Cluster(folder, parts.enter_context(etcd)))
             self.members = self.cluster.members
             join = partial(RelayedMember, self.cluster, network=network, without=without)
             self.cluster.token = join(MEMBERS[0]).token
@@ -91,9 +91,9 @@ class Rig:
             self._hosts |= self.members
             self.clients = Clients(self.cluster, seed)
             self.history = self.clients.history
-            self._parts.callback(self.clients.close)
+            parts.callback(self.clients.close)
             self.clients.start()
-            self._parts = self._parts.pop_all()
+            self._parts = parts.pop_all()
 
     def __enter__(self):
         return self
@@ -185,9 +185,11 @@ class Rig:
 
     @contextmanager
     def wipe(self, name):
+        """It comes back with an empty folder, unless another's has been lost since all was last well."""
         with self.kill(name):
             if self._wiped.acquire(blocking=False):
                 shutil.rmtree(self.members[name].data)
+                self.counts["disks lost"] += 1
             yield
 
     @contextmanager
@@ -320,7 +322,8 @@ class Rig:
     def _read_copy(self, began, ended, name):
         copy, command = self.folder / f"copy-{name}", [*_LAUNCHER, "nothing"]
         detach = [*command, "cluster", "detach", "--yes", "--data", copy]
-        subprocess.run(detach, env=os.environ | _ENV, stdout=subprocess.DEVNULL, check=True)
+        detached = subprocess.run(detach, env=os.environ | _ENV, capture_output=True, text=True)
+        assert detached.returncode == 0, detached.stderr
         with (
             Server(copy, command=command, env=_ENV) as server,
             server.connect(token=self.cluster.token) as db,
