@@ -27,7 +27,7 @@ from support import ROOT, Server
 MEMBERS, NODES = ("a", "b", "c"), ("node0", "node1", "node2")
 UPKEEP = ("compactions", "renewal steps", "purges")
 PATIENCE_S = 90
-_ROUND_FAULTS, _ROUND_S = 6, 4.0
+_ROUND_S = 10.0  # in which its faults begin
 _LASTING_S = (0.2, 1.0, 2.0, 3.0, 4.0)  # on both sides of the read lease, and of the leader's lease in etcd
 # A member that starts while etcd is in trouble may give up, and is then started again.
 _REASONS_NOT_TO_START = ("cannot use etcd", "is running already")
@@ -76,7 +76,6 @@ class Rig:
     def __init__(self, folder, seed, without="nothing"):
         self.folder, self.counts, self._hosts = folder, Counter(), {}
         self._busy = defaultdict(threading.Lock)  # One fault at a time has a host's process.
-        self._wiped = threading.Lock()  # held from a disk's loss until all is well again
         self.members = {}
         with ExitStack() as parts:
             self.network = network = Network(self._process_ids)
@@ -160,8 +159,6 @@ class Rig:
             self.wait_for(what, condition)
         leader = self.wait_for("every member to be up to date", self._leader_of_all)
         self.clients.leader = leader
-        if self._wiped.locked():
-            self._wiped.release()
         self._log("recovered")
         return leader
 
@@ -185,11 +182,8 @@ class Rig:
 
     @contextmanager
     def wipe(self, name):
-        """It comes back with an empty folder, unless another's has been lost since all was last well."""
         with self.kill(name):
-            if self._wiped.acquire(blocking=False):
-                shutil.rmtree(self.members[name].data)
-                self.counts["disks lost"] += 1
+            shutil.rmtree(self.members[name].data)
             yield
 
     @contextmanager
@@ -234,16 +228,15 @@ class Rig:
     # Faults at random
 
     def strike_at_random(self, chance, count):
-        """In rounds of faults that overlap. Each kind comes once before any comes again."""
+        """In rounds of faults that overlap. A round has one of each kind, and so loses only one disk."""
         of_both = [self.kill, self.pause, self.cut_from_peers]
         of_members = [self.wipe, self.restart, self.step_down, self.cut_from_etcd, self.deafen_to_etcd]
         kinds = [(fault, MEMBERS) for fault in [*of_both, *of_members, self.isolate]]
         kinds += [(fault, NODES) for fault in of_both]
-        deck = (kind for _ in itertools.count() for kind in chance.sample(kinds, len(kinds)))
-        aims = itertools.cycle(UPKEEP)
-        for done in range(0, count, _ROUND_FAULTS):
+        for done in range(0, count, len(kinds)):
             self.recover()
-            with ThreadPoolExecutor(_ROUND_FAULTS) as pool:
+            hand = chance.sample(kinds, min(len(kinds), count - done))
+            with ThreadPoolExecutor(len(hand)) as pool:
                 strikes = [
                     pool.submit(
                         self._strike,
@@ -251,10 +244,10 @@ class Rig:
                         chance.choice(hosts),
                         prefers_leader=hosts is MEMBERS and chance.random() < 0.4,
                         delay_s=chance.uniform(0, _ROUND_S),
-                        aim=next(aims),
+                        aim=aim,
                         lasting_s=chance.choice(_LASTING_S),
                     )
-                    for fault, hosts in itertools.islice(deck, min(_ROUND_FAULTS, count - done))
+                    for (fault, hosts), aim in zip(hand, itertools.cycle(UPKEEP))
                 ]
             for strike in strikes:
                 strike.result()
