@@ -56,6 +56,7 @@ LABELLED = {
     "decimal commas": "Export;;\n" + WIDE.to_csv(sep=";", decimal=",", index=False),
     "quoted decimal commas": WIDE.to_csv(decimal=",", index=False),
     "pandas index": pd.DataFrame(X).assign(label=NAMES).to_csv(),
+    "numbered headings with a point": pd.DataFrame(X, columns=np.arange(12.0)).assign(label=NAMES).to_csv(),
     "names as the index": pd.DataFrame(X, index=NAMES).to_csv(),
     "extra columns": WIDE.assign(age=[30, 41, 52], score=0.5, camera="door").to_csv(),
     "columns sorted as text": WIDE.sort_index(axis=1).to_csv(index=False),
@@ -192,6 +193,7 @@ BAD = [
     (spoilt(1, 0, ""), "row 3, column 'subject': expected a subject"),
     (CLEAN.replace('"', ""), "row 4: expected 13 columns, received 14"),
     (LABELLED["pandas index"].replace(",0,", ",,", 1), "missing or repeated at '1'"),
+    (LABELLED["pandas index"].replace(",0,", ",n/a,", 1), "repeated at '1'"),
     (CLEAN.replace("e5", "x"), "missing or repeated at 'e6'"),
     ("a" + "," * 12 + "\n" + delimited(ROWS), "row 1, column 2: expected a number"),
     (delimited([["a", "None"], *PAIRS]), "row 1, column 2: expected a number"),
@@ -213,7 +215,7 @@ BAD = [
     ("", "at least one row"),
     (CLEAN + delimited([["Total", *X.sum(0)]]), "row 5: 'Total' looks like"),
     (CLEAN.splitlines()[0], "it has no rows"),
-    (f"a,{X[0].tolist()}", "row 1, column 2: a list runs over several columns"),
+    (f"a,{X[0].tolist()}", "row 1: a list runs over several columns"),
 ]
 
 

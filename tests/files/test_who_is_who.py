@@ -15,6 +15,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from scipy.io import savemat
 
 import veildex
 from saving import delimited, saved, write
@@ -91,14 +92,12 @@ READ = {
         FOUR,
     ),
     "wrapped rows": ({"version": 2, "rows": ROWS}, FOUR),
-    "pandas JSON": (FRAME.to_json(), FOUR),
     "pandas split": (FRAME.to_json(orient="split"), FOUR),
-    "pandas by index": (FRAME.to_json(orient="index"), FOUR),
     "names under a number": (delimited([range(9), *([*v, n] for n, v in PAIRS)]), FOUR),
-    "class names": (saved(np.savez, embeddings=X, labels=[1, 1, 0, 0], class_names=["bob", "ann"]), TWO),
-    "class names in JSON": ({"embeddings": V, "labels": [1, 1, 2, 2], "classes": ["ann", "bob"]}, TWO),
     "one or several by name": (saved(np.savez, ann=X[:2], bob=X[2], cy=X[3]), ["ann", "ann", "bob", "cy"]),
     "colon and commas": (lines("{}:{}\n", ","), FOUR),
+    "colon below remarks": ("# a\n" * 5 + lines("{}:{}\n", ","), FOUR),
+    "numbered labels below MATLAB's columns": (saved(savemat, {"X": X.T, "labels": [1, 2, 3, 4]}), [*"1234"]),
     "colon and spaces": (lines("{}: {}\n", " "), FOUR),
     "space and commas": (lines("{} {}\n", ","), FOUR),
     "a tensor in a cell": (lines("{},\"tensor([{}], device='cuda:0')\"\n", ", "), FOUR),
@@ -110,6 +109,7 @@ READ = {
         delimited([["name", "encoding"], *([n, list(np.array(both))] for n, both in HALVES)]),
         TWO,
     ),
+    "HDF5 compound": (hdf5({"faces": np.array(PAIRS, [("name", "S3"), ("vector", float, 8)])}), FOUR),
     "HDF5": (hdf5({"faces/embeddings": X, "faces/names": FOUR}), FOUR),
     "workbook": (workbook(notes=[["Made in", 2024]], faces=[[], HEADER, *ROWS], empty=[]), FOUR),
     "numbers as ids in a workbook": (
@@ -161,8 +161,16 @@ ASKED = {
         {"subject_column": "8"},
         ["7", "8", "9", "10"],
     ),
+    "pandas JSON": (FRAME.to_json(), "either level", {"embeddings_in": "columns"}, FOUR),
+    "pandas by index": (FRAME.to_json(orient="index"), "either level", {"subjects_from": "keys"}, FOUR),
     "keys both ways": (pd.DataFrame(X).to_json(), "either level", {"embeddings_in": "columns"}, None),
     "HDF5 groups": (hdf5({f"{n}/embedding": v for n, v in PAIRS}), "ann", {"subjects_from": "keys"}, FOUR),
+    "a struct each": (
+        saved(savemat, {n: {"feat": v} for n, v in PAIRS}),
+        "one name",
+        {"subjects_from": "keys"},
+        FOUR,
+    ),
     "two sheets": (
         workbook(old=[HEADER, *ROWS[:2]], new=[HEADER, *ROWS]),
         "'old', 'new'",
@@ -178,6 +186,33 @@ def test_asked(layout):
     with pytest.raises(InputFileError, match=f"{cause}.*--{next(iter(option)).replace('_', '-')}"):
         read(content)
     assert read(content, **option) == (subjects, V)
+
+
+@pytest.mark.parametrize(
+    "save", [lambda members: saved(np.savez, **members), json.dumps], ids=["npz", "JSON"]
+)
+def test_labels_that_index_class_names(save):
+    content = save({"embeddings": V, "labels": [1, 1, 0, 0], "class_names": ["bob", "ann"]})
+    with pytest.raises(InputFileError, match=r"class_names.*--labels"):
+        read(content)
+    assert read(content, labels=write("\n".join(TWO), "names.txt")) == (TWO, V)
+    assert read(content, subject_column="labels") == (["1", "1", "0", "0"], V)
+
+
+@pytest.mark.parametrize(
+    "save", [json.dumps, lambda rows: "\n".join(map(json.dumps, rows))], ids=["JSON", "lines"]
+)
+def test_a_key_that_first_appears_late(save):
+    records = [{"name": f"p{row}", "embedding": [row + 0.5, 1.5]} for row in range(1500)]
+    records[-1] |= {"site": "north", "desk": 7}
+    found = read_embeddings(write(save(records)), group_columns="site", attribute_columns="desk")
+    assert (found.groups, found.attributes) == ([[]] * 1499 + [["north"]], [{}] * 1499 + [{"desk": "7"}])
+    with pytest.raises(InputFileError, match="--group-column names 'sight'"):
+        read_embeddings("input", group_columns="sight")
+
+
+def test_a_colon_before_whole_numbers():
+    assert read("ann:81,-3,7,2\nbob:-34,5,1,9\n") == (["ann", "bob"], [[81, -3, 7, 2], [-34, 5, 1, 9]])
 
 
 def test_probes_need_no_certain_subject():
@@ -257,7 +292,7 @@ NAMED = {
     "printed Python.*savez": repr([[name, np.array(vector)] for name, vector in PAIRS]),
     "compressed; unpack": gzip.compress(b"a,1,2"),
     "row 2.*DeepFace": delimited(
-        [["name", "embedding"], *([n, [{"embedding": v, "x": 1}]] for n, v in PAIRS)]
+        [["name", "embedding"], *([n, [{"embedding": v, "x": 1, "y": 2}]] for n, v in PAIRS)]
     ),
     "row 2.*base64": delimited([["name", "encoding"], ["ann", base64.b64encode(X[0]).decode()]]),
     "row 1, .*not valid JSON": "// faces\n" + json.dumps({"subject": "ann", "embedding": V[0]}),
