@@ -1,8 +1,8 @@
-"""The service in the caller's own process, as a client's transport; and work on a closed folder."""
+"""The service in the caller's own process, as a client's transport; and restoring a backup."""
 
 import atexit
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from datetime import UTC, datetime
 from functools import cached_property
@@ -13,7 +13,6 @@ from veildex import names, wire
 from veildex.calls import Call
 from veildex.errors import InvalidInputError, UnavailableError
 from veildex.results import Restoration
-from veildex_server.engine import replica
 from veildex_server.engine.engine import Engine
 from veildex_server.engine.restoration import Restore
 from veildex_server.rpc import replay, tokens
@@ -109,13 +108,3 @@ def restore(backup: Path, folder: Path, audit_folders: Sequence[Path]) -> Restor
         later_writes=history.writes if audit_folders else None,
         revoked_tokens=sorted(set(history.revoked.values())),
     )
-
-
-def detach(folder: Path, confirm: Callable[[float], None]) -> None:
-    """`confirm` gets the time of the folder's last write, and may raise."""
-
-    def before(stamp: replica.Stamp, committed_tokens: bytes) -> None:
-        confirm(stamp.made_at)
-        tokens.write_file(folder, committed_tokens)
-
-    replica.detach(folder, before)

@@ -8,7 +8,7 @@ from veildex_server.app import Application
 from veildex_server.cluster.follower import Follower
 from veildex_server.cluster.member import Member
 from veildex_server.cluster.peers import Peers
-from veildex_server.engine.replica import ReplicaEngine
+from veildex_server.engine.replica import TOKENS_FILE_NAME, ReplicaEngine
 from veildex_server.rpc import membership, replication, tokens
 from veildex_server.rpc.routing import MemberHandlers, Router
 from veildex_server.rpc.server import Server
@@ -59,7 +59,7 @@ class MemberApplication(Application):
         return self._is_serving() or (time.monotonic() - self._joined_at > _START_S and not is_catching_up)
 
     async def _join(self, server: Server) -> None:
-        has_tokens = (self._settings.data / tokens.FILE_NAME).exists()
+        has_tokens = (self._settings.data / TOKENS_FILE_NAME).exists()
         await asyncio.to_thread(self._member.join, self._cluster.advertise or server.address, has_tokens)
         self._joined_at = time.monotonic()
 

@@ -51,7 +51,7 @@ def test_a_single_server_becomes_a_cluster_and_is_single_again(tmp_path, etcd, r
         first = gallery.enrol(ids(5000), faces[:5000], request_id="before")
         gallery.delete("s7")
         door = client.create_token("door", "identify")
-        before = contents(single)
+        before, old_tokens = contents(single), (single.data / "tokens.json").read_text()
 
     with Cluster(tmp_path, etcd, "ab") as cluster:
         assert cluster.token == single.token and not (tmp_path / "b" / "admin.token").exists()
@@ -73,6 +73,7 @@ def test_a_single_server_becomes_a_cluster_and_is_single_again(tmp_path, etcd, r
             veildex.open(tmp_path / "a")
         assert cluster["b"].stop() == 0
 
+        (tmp_path / "b" / "tokens.json").write_text(old_tokens)  # as if a full disk had kept it from changing
         with Server(tmp_path / "b") as single, single.connect(token=cluster.token) as client:
             assert [token.name for token in client.tokens()] == ["admin"]
             client.gallery("staff").enrol("alone", faces[5001])
@@ -81,6 +82,9 @@ def test_a_single_server_becomes_a_cluster_and_is_single_again(tmp_path, etcd, r
 
         cluster["b"].start()
         cluster.members.pop("a").kill()
+        copy = shutil.copytree(tmp_path / "b", tmp_path / "copy")
+        veildex.open(copy).close()
+        assert "is running already" in cluster.refusal("b", copy)  # before it has founded the cluster anew
         cluster.add("c")
         subjects = {subject for _, subject, _ in contents(cluster["c"])}
         assert subjects == {*ids(5000), "in-cluster", "alone"} - {"s7"}

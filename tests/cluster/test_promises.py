@@ -12,6 +12,7 @@ from operations.tools import bare, ending, eventually
 from reliability.test_erasure import found
 from support import external, ids, random_templates
 from veildex.v1 import gallery_pb2, token_pb2
+from veildex_server.storage import manifest
 
 FORMAT = external()
 
@@ -174,3 +175,25 @@ def test_a_long_upload_through_a_follower_gets_the_leaders_error(follower_client
     for _ in range(10):
         with pytest.raises(veildex.GalleryNotFoundError):
             gallery.enrol_batches(veildex.Rows(ids(1000, f"{part}-"), faces) for part in range(50))
+
+
+def test_a_followers_check_finds_damage_while_the_leader_replaces_files(tmp_path, random, monkeypatch):
+    """As on a follower, the tail is replaced while the block, which is damaged, is being verified."""
+    faces = random_templates(random, 3001, FORMAT)
+    with veildex.open(tmp_path / "data") as db:
+        gallery, engine = db.create_gallery("staff", FORMAT), db._transport.engine
+        gallery.enrol(ids(3000), faces[:3000])
+        db.compact()
+        gallery.enrol("late", faces[3000])
+        (block,) = (tmp_path / "data").glob("*.block")
+        with block.open("r+b") as file:
+            file.seek(block.read_bytes().index(faces.bits[5].tobytes()))
+            file.write(bytes(8))
+
+        def load_while_compacting(*arguments):
+            monkeypatch.undo()
+            engine.compact(lambda: None)
+            return manifest.load_gallery(*arguments)
+
+        monkeypatch.setattr(manifest, "load_gallery", load_while_compacting)
+        assert block.name in db.check()[0]

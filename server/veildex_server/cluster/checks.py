@@ -18,6 +18,7 @@ class Checks:
     def __init__(self, settings: ClusterSettings, engine: ReplicaEngine, secret_proof: str) -> None:
         self._settings, self._engine, self._secret_proof = settings, engine, secret_proof
         self._folder, self._cluster = engine.folder, f"the cluster {settings.name!r}"
+        self._was_listed = False
 
     def require_own_folder(self) -> None:
         identity = self._engine.identity
@@ -68,16 +69,16 @@ class Checks:
             )
         if head.secret_proof != self._secret_proof:
             raise AuthenticationError(f"{self._settings.secret_file} is not the secret of {self._cluster}")
-        if not stamp or not position.number:
-            return head
-        if stamp.cluster != head.cluster:
-            raise FolderError(
-                f"{self._folder} belongs to another cluster than the {self._settings.name!r} that etcd has; "
-                "check --etcd and --cluster, or join from an empty folder"
-            )
-        if position.number > head.number:
-            raise self._ahead()
-        if not self.is_listed(head):
+        if stamp and position.number:
+            if stamp.cluster != head.cluster:
+                raise FolderError(
+                    f"{self._folder} belongs to another cluster than etcd's {self._settings.name!r}; "
+                    "check --etcd and --cluster, or join from an empty folder"
+                )
+            if position.number > head.number:
+                raise self._ahead()
+        self._was_listed |= self.is_listed(head) or position.number > 0
+        if self._was_listed and not self.is_listed(head):
             fate = "has had its folder replaced" if name in head.members else "has been removed"
             raise RemovedError(
                 f"the member {name!r} {fate}, and {self._folder} is no part of {self._cluster} any more; "

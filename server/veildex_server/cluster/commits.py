@@ -3,6 +3,7 @@
 All of it runs on the writer's thread, so there is one change at a time.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -20,7 +21,7 @@ from veildex_server.cluster.registry import ClusterView, Head, Names, Registry
 from veildex_server.engine.replica import Proposal
 
 _STRAGGLER_S_MIN = 1.0  # how long a commit that has its majority waits for the rest
-_STUCK_S = 30.0  # A member that pulses but does not reply for so long has a stuck disk.
+_STUCK_S = 30.0  # A step that takes so long is waiting for a disk that has hung.
 _BYTES_PER_S_MIN = 1 << 20
 _ETCD_PATIENCE_S = 5.0
 _RELEASE = version("veildex")
@@ -38,6 +39,7 @@ class Commits:
         self.head, self.term = elected.head, token_hex(8)
         self._name, self._registry, self._resign = name, registry, resign
         self._epoch, self._head_revision = elected.epoch, elected.head_revision
+        self._stuck_at = math.inf
         self._leased = self.head.holders | self.head.lapsing  # all who may have a read lease
 
     def no_majority(self, names: Names) -> str:
@@ -62,7 +64,7 @@ class Commits:
         )
         applying = {link.order(apply=order): link for link in holding}
         try:
-            proposal.apply()
+            self._on_own_disk(proposal.apply)
         except Exception as error:
             self._resign(f"it cannot apply a commit: {error}")
             raise UnavailableError("the leader's disk failed during a write, which stands") from None
@@ -74,6 +76,18 @@ class Commits:
         stopped = self._advance(head)
         self._outwait(head.holders | stopped, time.monotonic() + LAPSE_S)
 
+    def _on_own_disk(self, step: Callable[[], None]) -> None:
+        self._stuck_at = time.monotonic() + _STUCK_S
+        try:
+            step()
+        finally:
+            self._stuck_at = math.inf
+
+    @property
+    def is_stuck(self) -> bool:
+        """Any thread may ask."""
+        return time.monotonic() > self._stuck_at
+
     def _names(self, links: Iterable[Link]) -> Names:
         return Names([self._name, *(link.member for link in links)])
 
@@ -84,7 +98,7 @@ class Commits:
         for append in shipment.appends:
             order.appends.add(file=append.file_name, offset=append.offset, data=append.data)
         preparing = {link.order(prepare=order): link for link in links}
-        proposal.prepare()
+        self._on_own_disk(proposal.prepare)
 
         give_up_at, waiting = began + patience_s(proposal.file_bytes), set(preparing)
         while waiting and (now := time.monotonic()) < give_up_at:

@@ -10,9 +10,9 @@ from typing import Any
 
 import grpc
 
-from veildex.errors import DamageError, UnavailableError, VeildexError
+from veildex.errors import DamageError, UnavailableError
 from veildex.v1 import replication_pb2 as pb
-from veildex_server.cluster.links import PULSE_S
+from veildex_server.cluster.links import PULSE_S, for_log
 from veildex_server.cluster.peers import Peers
 from veildex_server.cluster.registry import ClusterView
 from veildex_server.engine.replica import Append, Position, ReplicaEngine, Shipment
@@ -95,8 +95,7 @@ class Follower:
         try:
             work()
         except Exception as error:
-            # Only our own errors are known to name no subject.
-            reply.failure = str(error) if isinstance(error, VeildexError) else type(error).__name__
+            reply.failure = for_log(error)
             reply.suspects_leader = isinstance(error, DamageError)
         self._replies.put(reply)
         return reply.failure

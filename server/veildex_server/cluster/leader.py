@@ -13,7 +13,7 @@ from veildex.errors import DeadlineError, NotFoundError, StateError, Unavailable
 from veildex.v1 import replication_pb2 as pb
 from veildex_server.cluster.catching_up import CatchUp
 from veildex_server.cluster.commits import Commits, patience_s
-from veildex_server.cluster.links import Link
+from veildex_server.cluster.links import Link, for_log
 from veildex_server.cluster.registry import ClusterView, Names, Registry
 from veildex_server.engine.replica import Proposal, ReplicaEngine, Stamp
 
@@ -43,6 +43,9 @@ class Leader:
 
     def _in_step(self) -> Names:
         return Names([self._name, *(link.member for link in self._followers())])
+
+    def _catching_up(self) -> Names:
+        return Names(name for name, link in self._links.items() if not link.closed_because) - self._in_step()
 
     def successors(self) -> list[Link]:
         return [link for link in self._followers() if link.member in self._commits.head.holders]
@@ -97,6 +100,8 @@ class Leader:
         self._view = view
         if view.epoch != self.epoch:
             self.resign("its lease in etcd ran out")
+        if self._commits.is_stuck and self._view.running_holders - {self._name}:
+            self.resign("its disk does not answer")
         for link in self._links.values():
             link.close_if_silent()
         for link in self._followers():
@@ -142,12 +147,9 @@ class Leader:
 
     def confirm_erasure(self, timeout_s: float) -> None:
         give_up_at = time.monotonic() + timeout_s
-        while missing := self._commits.head.unerased.keys():
+        while missing := self._commits.head.unerased.keys() | self._catching_up():
             self._require_office()
-            are_catching_up = all(
-                name in self._links and not self._links[name].closed_because for name in missing
-            )
-            if not are_catching_up or time.monotonic() > give_up_at:
+            if not missing <= self._catching_up() or time.monotonic() > give_up_at:
                 raise StateError(
                     f"erased everywhere but on {', '.join(sorted(missing))}; a member erases on its return, "
                     "so purge again then, or else remove it from the cluster and destroy its disk"
@@ -155,8 +157,9 @@ class Leader:
             time.sleep(_TICK_S)
         replies = {link.member: link.order(await_readers=True) for link in self._followers()}
         wait(replies.values(), timeout_s)
-        if reading := [name for name, reply in replies.items() if not (reply.done() and reply.result())]:
-            self._require_office()
+        self._require_office()
+        running = self._commits.head.members.keys() & self._view.addresses.keys() - {self._name}
+        if reading := running - {name for name, reply in replies.items() if reply.done() and reply.result()}:
             raise DeadlineError(
                 f"the files are removed, but a backup or export on {', '.join(sorted(reading))} "
                 "may still read them; purge again later"
@@ -177,8 +180,8 @@ class Leader:
         try:
             if not self._engine.between_commits(partial(self._register, link)):
                 CatchUp(self._engine, link, self._require_office).run(partial(self._enlist, link))
-        except VeildexError as error:
-            link.close(str(error))
+        except Exception as error:
+            link.close(for_log(error))
 
     def _register(self, link: Link) -> bool:
         """List the member before it gets any data, so that an erasure knows of it. True if it has all."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-from veildex.errors import UnavailableError
+from veildex.errors import UnavailableError, VeildexError
 from veildex.v1 import replication_pb2 as pb
 from veildex_server.engine.replica import Position
 
@@ -66,3 +66,8 @@ class Link:
             self._send(None)
             while self._unanswered:
                 self._unanswered.popitem()[1].set_result(False)
+
+
+def for_log(error: Exception) -> str:
+    """Only our own errors are known to name no subject."""
+    return str(error) if isinstance(error, VeildexError) else type(error).__name__

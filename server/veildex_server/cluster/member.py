@@ -20,6 +20,7 @@ from veildex_server.cluster.etcd import Etcd
 from veildex_server.cluster.follower import Follower
 from veildex_server.cluster.leader import Leader
 from veildex_server.cluster.lease import ReadLease, clock
+from veildex_server.cluster.links import for_log
 from veildex_server.cluster.peers import Peers
 from veildex_server.cluster.registry import PRESENCE_S, ClusterView, Head, Names, Registry
 from veildex_server.engine.replica import ReplicaEngine
@@ -55,12 +56,12 @@ class Member:
         self._looking, self._stopping = threading.Lock(), threading.Event()
         self._is_retiring, self._may_claim_at = False, 0.0
         self._last_epoch, self._last_complaint = 0, ""
-        self._trouble: VeildexError | None = None
+        self._trouble: Exception | None = None
 
     @property
     def trouble(self) -> str:
         """Why the last beat failed, if it did."""
-        return str(self._trouble or "")
+        return for_log(self._trouble) if self._trouble else ""
 
     # Starting and stopping
 
@@ -81,10 +82,20 @@ class Member:
 
     def _enter(self, has_tokens: bool) -> None:
         engine, checks, view = self._engine, self._checks, self._registry.read()
+        if not checks.may_found(view.head):
+            head = checks.require_member(view.head, engine.position)
+            checks.require_ancestor(head, engine.position, self._registry)
+        view = self._take_name()
         if checks.may_found(view.head):
             view = self._registry.found(self._first_head(), replacing=view)
-        head = checks.require_member(view.head, engine.position)
-        checks.require_ancestor(head, engine.position, self._registry)
+        try:
+            checks.require_joinable(checks.require_member(view.head, engine.position), has_tokens)
+        except VeildexError:
+            self._registry.leave()
+            raise
+        self._name_folder()
+
+    def _take_name(self) -> ClusterView:
         give_up_at = time.monotonic() + _NAME_FREED_S
         while not (view := self._registry.enter()).has_us:
             if time.monotonic() > give_up_at:
@@ -93,12 +104,7 @@ class Member:
                     "give each its own --member"
                 )
             time.sleep(_BEAT_S)
-        try:
-            checks.require_joinable(head, has_tokens)
-        except VeildexError:
-            self._registry.leave()
-            raise
-        self._name_folder()
+        return view
 
     def _name_folder(self) -> str:
         if not self._engine.identity or self._engine.identity.member != self.name:
@@ -144,11 +150,13 @@ class Member:
                     self._registry.enter()
                 self.look()
                 trouble = None
-            except VeildexError as error:
+            except Exception as error:
                 trouble = error
-            if type(trouble) is not type(self._trouble):  # Its text changes with each node that is tried.
-                _log.log(logging.ERROR if trouble else logging.INFO, "%s", trouble or "etcd is in use again")
-            self._trouble = trouble
+            before, self._trouble = self._trouble, trouble
+            if type(trouble) is not type(before):  # Its text changes with each node that is tried.
+                _log.log(
+                    logging.ERROR if trouble else logging.INFO, "%s", self.trouble or "etcd is in use again"
+                )
             self._stopping.wait(max(began + _BEAT_S - time.monotonic(), _PROMPT_S))
 
     def look(self) -> ClusterView:
@@ -160,7 +168,8 @@ class Member:
                 head = self._checks.require_member(view.head, position)
             except VeildexError as error:
                 self.view = ClusterView()
-                self.fatal = error if isinstance(error, RemovedError) else None
+                if isinstance(error, RemovedError):
+                    self.fatal = error
                 self._end_role("etcd no longer knows it")
                 raise
             self._note(view)
@@ -170,6 +179,8 @@ class Member:
                 self._engine.settle(head.position)
             if role := self.role:
                 role.observe(view)
+            if isinstance(role, Leader) and role.ended_because and view.epoch == role.epoch:
+                self._registry.release(role.epoch)  # The role's own thread may be waiting for the disk.
             return view
 
     def _note(self, view: ClusterView) -> None:
@@ -190,9 +201,9 @@ class Member:
             began = time.monotonic()
             try:
                 self._take_role()
-            except VeildexError as error:
+            except Exception as error:
                 if not self.trouble:
-                    self._complain(str(error))
+                    self._complain(for_log(error))
             finally:
                 self.role = None
             has_lasted = time.monotonic() - began > 4 * _BEAT_S

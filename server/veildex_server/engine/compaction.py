@@ -121,8 +121,10 @@ def _swap(draft: Draft, store: Store, name: str, old: Sequence[Segment], new: li
         (store.folder / copy.file_name).stat()  # A failed commit removes the file, and may be tried again.
     gallery = draft.state.galleries.get(name)
     now = {segment.number: (index, segment) for index, segment in gallery.segments()} if gallery else {}
-    if not gallery or any(segment.number not in now for segment in old):
-        draft.owe_erasure()  # Dropped meanwhile. The copy is discarded, since nothing names it.
+    # They may have been dropped meanwhile, or in a cluster have grown under another leader.
+    sizes = {number: segment.size_bytes for number, (_, segment) in now.items()}
+    if not gallery or any(sizes.get(segment.number) != segment.size_bytes for segment in old):
+        draft.owe_erasure()  # The copy is discarded, since nothing names it.
         return
     died = []
     for segment in old:

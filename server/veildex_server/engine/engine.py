@@ -14,7 +14,7 @@ from pathlib import Path
 import xxhash
 
 from veildex import limits, results
-from veildex.errors import StorageError
+from veildex.errors import StorageError, UnavailableError
 from veildex.templates import TemplateFormat
 from veildex_server.engine import (
     admission,
@@ -305,7 +305,7 @@ class Engine:
         change = partial(galleries.finish_renewal, name=name, drop_pending=drop_pending)
         effect = self._writer.write(change, name, request)
         # The old format's files are gone. If this fails, the rest is done within the erasure deadline.
-        with suppress(StorageError):
+        with suppress(StorageError, UnavailableError):
             self._maintenance.erase()
         return effect
 

@@ -30,6 +30,7 @@ _IDLE_TAIL_S = 30.0
 _IDLE_TAIL_BYTES_MIN = 1 << 15
 _READERS_WAIT_S = 60.0
 _SUSPICION_S = 60.0
+_CHECKS_MAX = 8
 
 
 class Maintenance:
@@ -54,7 +55,7 @@ class Maintenance:
         self._wake.set()
         self._thread.join()
         try:
-            if self._store.state.unerased_since is not None and not self._store.is_following:
+            if self._store.state.unerased_since is not None and not self._store.takes_no_writes:
                 self.erase()
         except StorageError as error:
             raise type(error)(
@@ -68,7 +69,7 @@ class Maintenance:
         while not self._stopping.is_set():
             self._wake.clear()
             busy = False
-            for job in [self._scrub_if_due] if self._store.is_following else not_before:
+            for job in [self._scrub_if_due] if self._store.takes_no_writes else not_before:
                 try:
                     busy |= bool(time.monotonic() >= not_before[job] and job())
                 except UnavailableError:  # The next leader takes it up.
@@ -91,7 +92,7 @@ class Maintenance:
         if self._suspects_damage or time.monotonic() - self._scrubbed > self._scrub_interval_s:
             self._suspects_damage, self._scrubbed = False, time.monotonic()
             self.check(invariants=False)
-            if not self._store.is_following:
+            if not self._store.takes_no_writes:
                 self.erase()  # which also drops the catalog's expired receipts
 
     def suspect_damage(self) -> None:
@@ -197,35 +198,40 @@ class Maintenance:
         self.erase()
         self._store.confirm_erasure(_READERS_WAIT_S)
 
-    def _check_gallery(self, gallery: Gallery, records: manifest.Stored, invariants: bool) -> list[str]:
+    def _check_gallery(self, name: str, invariants: bool) -> list[str]:
+        """A follower's leader may replace a file before it is read, and the check must then start again."""
         store = self._store
-        if gallery.damage:
-            return [gallery.damage]
-        loaded = manifest.load_gallery(store.folder, keys.gallery(gallery.name), records)
-        if loaded.damage:
+        for _ in range(_CHECKS_MAX):
+            state, records = self._writer.between_commits(lambda: (store.state, store.records_of(name)))
+            gallery = state.galleries.get(name)
+            if not gallery or gallery.damage:
+                return [gallery.damage] if gallery else []
+            loaded = manifest.load_gallery(store.folder, keys.gallery(name), records)
+            if not loaded.damage:
+                return self._problems(loaded, invariants)
             self._writer.between_commits(partial(store.mark_damaged, gallery, loaded.damage))
-            current = store.state.galleries.get(gallery.name)  # Its files may have gone with a drop.
-            return [current.damage] if current and current.damage else []
+        return ["its files changed too often to be verified; check again"]
+
+    def _problems(self, loaded: Gallery, invariants: bool) -> list[str]:
         with ExitStack() as maps:
             for _, segment in loaded.segments():
                 if segment.mapping:
                     maps.callback(segment.mapping.release)
-            return list(check.problems(loaded, store.state.next_enrolment)) if invariants else []
+            return list(check.problems(loaded, self._store.state.next_enrolment)) if invariants else []
 
     def check(self, *, invariants: bool = True) -> list[str]:
         """Read everything from the disk again. A gallery that fails a checksum is refused from then on."""
         store = self._store
         with self._turn, disk.clear_errors(store.folder):
             try:
-                problems, state, records = self._writer.between_commits(
-                    lambda: (store.check_catalog(), store.state, store.manifest())
-                )
+                problems = self._writer.between_commits(store.check_catalog)
             except DamageError as error:
                 problems = [str(error)]
             else:
-                for name, gallery in state.galleries.items():
-                    found = self._check_gallery(gallery, records, invariants)
-                    problems += [f"gallery {name!r}: {problem}" for problem in found]
+                for name in store.state.galleries:
+                    problems += [
+                        f"gallery {name!r}: {each}" for each in self._check_gallery(name, invariants)
+                    ]
         problems += store.receipts.problems()
         for problem in problems:
             _log.error("%s", problem)

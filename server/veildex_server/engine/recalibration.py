@@ -41,7 +41,7 @@ class Recalibration:
 
     def _run(self) -> None:
         while not self._stopping.wait(_TICK_S):
-            if not self._store.is_following:
+            if not self._store.takes_no_writes:
                 with suppress(UnavailableError):  # The next leader, or the next start, takes it up.
                     self.catch_up(self._require_running)
 

@@ -10,13 +10,13 @@ from typing import NamedTuple, TypeVar
 from veildex.errors import DamageError, FolderError, UnavailableError
 from veildex_server.engine.engine import Engine
 from veildex_server.storage.draft import Append, Draft
-from veildex_server.storage.manifest import FORMAT_VERSION
 from veildex_server.storage.replica import Identity, ReplicaStore
 from veildex_server.storage.shipments import Committer, Fetch, Proposal, Shipment
 from veildex_server.storage.state import Stamp
+from veildex_server.storage.store import TOKENS_FILE_NAME
 
 __all__ = [
-    "FORMAT_VERSION",
+    "TOKENS_FILE_NAME",
     "Append",
     "Fetch",
     "Identity",
@@ -58,7 +58,7 @@ class ReplicaEngine(Engine):
 
     @property
     def position(self) -> Position:
-        """Only while no commit is being applied."""
+        """While a commit is being applied, only its number is sure."""
         return Position(self.stamp.term, self.last_commit) if self.stamp else Position("", 0)
 
     @property
@@ -174,12 +174,11 @@ class ReplicaEngine(Engine):
         return self._store.leases.wait_for_readers(timeout_s)
 
 
-def detach(folder: Path, before: Callable[[Stamp, bytes], None]) -> None:
-    """Make a stopped member's folder a single server's. `before` gets its last stamp and tokens."""
+def detach(folder: Path, confirm: Callable[[float], None]) -> None:
+    """Make a stopped member's folder a single server's. `confirm` gets the time of its last write."""
     with closing(ReplicaStore(folder)) as store:
-        stamp, tokens = store.latest()
-        if not stamp:
+        if not store.latest_stamp:
             raise FolderError(f"{folder} is not the folder of a cluster's member")
-        before(stamp, tokens)
+        confirm(store.latest_stamp.made_at)
         store.apply()  # What is prepared may have been acknowledged.
         store.leave_cluster()

@@ -80,6 +80,11 @@ class ServerCall:
         if self.is_abandoned:
             raise DeadlineError("the caller stopped waiting")
 
+    def take(self, slots: Slots) -> None:
+        """`Guard.release` gives it back."""
+        slots.take(self.token.name)
+        self.slots.append(slots)
+
     def abandon(self) -> None:
         self.is_abandoned = True
 
@@ -119,16 +124,12 @@ class Guard:
             raise PermissionDeniedError(f"{method.name} needs a token for all galleries")
         call.view, call.caller = view, Caller(call.check, token.galleries)
         if method.is_search_stream:
-            self._take(self.streams, call)
+            call.take(self.streams)
             call.has_request = False
         else:
             only_probes = method.policy.probes and not method.policy.writes  # as a search or `Verify` does
-            self._take(self._searches if only_probes else self._slots_by_role[token.role], call)
+            call.take(self._searches if only_probes else self._slots_by_role[token.role])
         self._open.add(call)
-
-    def _take(self, slots: Slots, call: ServerCall) -> None:
-        slots.take(call.token.name)
-        call.slots.append(slots)
 
     def release(self, call: ServerCall) -> None:
         self._open.discard(call)
@@ -153,7 +154,7 @@ class Guard:
             and call.received_bytes > limits.MESSAGE_BYTES_MAX
             and self._large_writes not in call.slots
         ):
-            self._take(self._large_writes, call)
+            call.take(self._large_writes)
         call.token.require_live()
         try:
             request = method.request_class.FromString(data)

@@ -11,7 +11,7 @@ from veildex_server.cluster.leader import Leader
 from veildex_server.cluster.lease import clock
 from veildex_server.cluster.member import Member
 from veildex_server.cluster.peers import CREDENTIAL_KEY, Peers
-from veildex_server.rpc.forwarding import ForwardedWrite, NotSentError
+from veildex_server.rpc.forwarding import Forwarder, NotSentError
 from veildex_server.rpc.guard import ServerCall
 from veildex_server.rpc.handlers import Handlers, Serve, Shape
 from veildex_server.rpc.policy import Queue
@@ -86,27 +86,30 @@ class Router:
 class MemberHandlers(Handlers):
     def __init__(self, router: Router, *parts: Any) -> None:
         super().__init__(*parts)
-        self._router = router
+        self._router, self._forwarder = router, Forwarder()
 
     async def _run(self, call: ServerCall, shape: Shape, serve: Serve) -> bytes | None:
         if not self._router.may_read():  # Without the lease, not even the tokens are known to be current.
             await self._router.wait_for_lease()
+        if call.method.policy.writes:
+            return await self._write(call, shape, serve)
+        self._guard.admit(call)
+        return await self._answer_here(call, shape, serve)
+
+    async def _answer_here(self, call: ServerCall, shape: Shape, serve: Serve) -> bytes | None:
         try:
-            if call.method.policy.writes:
-                return await self._write(call, shape, serve)
-            return await super()._run(call, shape, serve)
+            return await shape(call, serve)
         except DamageError as error:
             member = self._router.member
             if member.view.running_holders <= {member.name}:
                 raise
-            raise UnavailableError(f"{member.name!r} is to fetch its damaged files again: {error}") from None
+            raise UnavailableError(f"on {member.name!r}, which will try to fetch it again, {error}") from None
 
     async def _write(self, call: ServerCall, shape: Shape, serve: Serve) -> bytes | None:
         metadata, policy, later_than = dict(call.context.invocation_metadata()), call.method.policy, 0
         if self._router.peers.is_credential(metadata.get(CREDENTIAL_KEY, "")):
             call.peer, later_than = metadata[_PEER_KEY], int(metadata[_EPOCH_KEY])
         self._guard.admit(call)
-        forwarded = ForwardedWrite(call)
         while isinstance(
             leader := await self._router.leader(policy.needs_majority, later_than), _OtherLeader
         ):
@@ -117,13 +120,13 @@ class MemberHandlers(Handlers):
                 (_EPOCH_KEY, str(leader.epoch)),
             )
             try:
-                return await forwarded.send(leader.channel, passed_on)
+                return await self._forwarder.forward(call, leader.channel, passed_on)
             except NotSentError:
                 later_than = leader.epoch
         is_brief = policy.queue is not Queue.UPKEEP
         leader.writes_in_hand += is_brief
         try:
-            return await shape(call, serve)
+            return await self._answer_here(call, shape, serve)
         finally:
             leader.writes_in_hand -= is_brief
 

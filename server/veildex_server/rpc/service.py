@@ -133,6 +133,7 @@ class Service:
             caller.check()
 
     def Identify(self, request: pb.IdentifyRequest, caller: Caller) -> pb.IdentifyResponse:
+        """Over gRPC a probe goes to `answer_probes` instead, so that it can join a batch."""
         response = pb.IdentifyResponse()
         self._search_one(request.query, response.result, True)
         return response

@@ -25,13 +25,12 @@ from veildex.errors import (
 )
 from veildex.output import private_file
 from veildex.v1 import token_pb2 as pb
-from veildex_server.engine.replica import ReplicaEngine
+from veildex_server.engine.replica import TOKENS_FILE_NAME, ReplicaEngine
 from veildex_server.rpc.access import ADMIN, ROLES
 from veildex_server.rpc.caller import Caller
 from veildex_server.rpc.capacity import Rate
 
 _log = logging.getLogger(__name__)
-FILE_NAME = "tokens.json"
 ADMIN_FILE_NAME = "admin.token"
 REVOKED_FILE_NAME = "revoked-tokens.txt"
 _FIRST_NAME = "admin"
@@ -95,14 +94,14 @@ def _serialised(by_hash: dict[str, Token]) -> bytes:
     return json.dumps(values, indent=1).encode()
 
 
-def write_file(folder: Path, stored: bytes) -> None:
-    with private_file(folder / FILE_NAME, overwrite=True) as file:
+def _write(folder: Path, stored: bytes) -> None:
+    with private_file(folder / TOKENS_FILE_NAME, overwrite=True) as file:
         file.write(stored)
 
 
 def _read(folder: Path) -> dict[str, Token]:
     """Without those that a restore has found to be revoked since the file was written."""
-    path, revoked_path = folder / FILE_NAME, folder / REVOKED_FILE_NAME
+    path, revoked_path = folder / TOKENS_FILE_NAME, folder / REVOKED_FILE_NAME
     try:
         by_hash = _parsed(path.read_bytes()) if path.exists() else {}
         revoked = set(revoked_path.read_text().split()) if revoked_path.exists() else set()
@@ -157,7 +156,7 @@ class Tokens:
         return [key[:_FINGERPRINT_DIGITS] for key in revoked]
 
     def _store(self, by_hash: dict[str, Token]) -> None:
-        write_file(self._folder, _serialised(by_hash))
+        _write(self._folder, _serialised(by_hash))
         self._use(by_hash)
 
     def _use(self, by_hash: dict[str, Token]) -> None:
@@ -241,9 +240,9 @@ class ReplicatedTokens(Tokens):
         self._use({key: self._by_hash.get(key, token) for key, token in _parsed(committed).items()})
         self._committed = committed
         try:
-            write_file(self._folder, committed)
+            _write(self._folder, committed)
         except (OSError, VeildexError) as error:  # A revocation must work on a full disk.
-            _log.error("%s is out of date: %s", FILE_NAME, error)
+            _log.error("%s is out of date: %s", TOKENS_FILE_NAME, error)
         with suppress(OSError, ValueError):
             if _hash(self._admin_path.read_text().strip()) not in self._by_hash:
                 self._admin_path.unlink()

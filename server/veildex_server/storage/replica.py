@@ -97,11 +97,10 @@ class ReplicaStore(Store):
             self._catalog.commit({keys.MEMBER: json.dumps(identity._asdict()).encode()})
         self.identity = identity
 
-    def latest(self) -> tuple[Stamp | None, bytes]:
-        """The stamp and tokens that it would have after `apply`."""
-        if prepared := self._prepared:
-            return prepared.stamp, prepared.changes.get(keys.TOKENS) or self.state.tokens
-        return self.stamp, self.state.tokens
+    @property
+    def latest_stamp(self) -> Stamp | None:
+        """That which it would have after `apply`."""
+        return self._prepared.stamp if self._prepared else self.stamp
 
     def _named_files(self) -> dict[str, int]:
         return super()._named_files() | (self._prepared.files if self._prepared else {})
@@ -189,7 +188,7 @@ class ReplicaStore(Store):
         self.leader = leader
 
     @property
-    def is_following(self) -> bool:
+    def takes_no_writes(self) -> bool:
         leader = self.leader
         return leader is None or bool(leader.refusal())
 

@@ -17,6 +17,7 @@ from pathlib import Path
 import lmdb
 
 from veildex.errors import DamageError, DeadlineError, DiskFullError, FolderError, StorageError
+from veildex.output import private_file
 from veildex_server.storage import catalog, disk, keys, manifest, receipts, tails
 from veildex_server.storage.damage import naming, require
 from veildex_server.storage.draft import Append, Draft, merged
@@ -27,6 +28,7 @@ from veildex_server.storage.segment import Segment
 from veildex_server.storage.state import Gallery, Stamp, State
 
 DATA_FILE = re.compile(r"(\d{10,})\.(block|tail|strangers)(\.partial)?")
+TOKENS_FILE_NAME = "tokens.json"
 _RESERVE_BYTES = 1 << 20  # given up when the disk is full, so that deleting still works
 _WITNESS = b"lock"  # LMDB falls back in silence on its last commit but one, so the lock file notes the last.
 _UNKNOWN = "the disk failed during a write, whose outcome is unknown; restart veildex"
@@ -125,6 +127,8 @@ class Store:
 
     def leave_cluster(self) -> None:
         """By a commit that has no stamp, so that no cluster takes what follows for its own state."""
+        with private_file(self.folder / TOKENS_FILE_NAME, overwrite=True) as file:  # Its copy may be old.
+            file.write(catalog.verified(keys.TOKENS, self._catalog.get(keys.TOKENS)))
         nothing = Draft(self.state, self.folder, self.next_number)
         self._minding_reserve(lambda: self._commit([nothing]), adds_rows=False)
 
@@ -162,15 +166,25 @@ class Store:
         return []
 
     def mark_damaged(self, gallery: Gallery, damage: str) -> None:
-        """Refuse a gallery until it is next opened, unless its files went because they were dropped."""
+        """Refuse a gallery until it is next opened, unless the damage is to a file that it has since lost."""
         current = self.state.galleries.get(gallery.name)
-        if current and {file.number for file in gallery.files()} <= {file.number for file in current.files()}:
+        if not current or current.id != gallery.id or current.damage:
+            return
+        retired = {file.file_name for file in gallery.files()} - {file.file_name for file in current.files()}
+        if not any(name in damage for name in retired):
             self.state = self.state.with_gallery(replace(current, collections=(), subjects=0, damage=damage))
             self._retire(current.files())
 
     def manifest(self) -> dict[bytes, bytes]:
         """The catalog's records of galleries and segments, as stored."""
         return dict(itertools.chain(self._catalog.scan(keys.GALLERIES), self._catalog.scan(keys.SEGMENTS)))
+
+    def records_of(self, name: str) -> dict[bytes, bytes]:
+        """Those of one gallery and its segments."""
+        gallery, key = self.state.galleries.get(name), keys.gallery(name)
+        prefixes = [keys.segment(segment.number) for _, segment in gallery.segments()] if gallery else []
+        records = dict(itertools.chain.from_iterable(map(self._catalog.scan, prefixes)))
+        return records | {key: self._catalog.get(key) or b""}
 
     def _files(self) -> dict[str, int]:
         matches = map(DATA_FILE.fullmatch, os.listdir(self.folder))
@@ -205,8 +219,8 @@ class Store:
         return bool(self._failure)
 
     @property
-    def is_following(self) -> bool:
-        """Whether compaction, erasure and calibration are another member's work."""
+    def takes_no_writes(self) -> bool:
+        """As a cluster's member that does not lead a majority. It leaves upkeep to the one that does."""
         return False
 
     def _require_sound(self) -> None:

@@ -91,13 +91,13 @@ def detach(data: Path, yes: bool) -> None:
     Example:
       veildex cluster detach --data ./data
     """
-    from veildex_server import embedded
+    from veildex_server.engine import replica
 
     def ask(made_at: float) -> None:
         last = f"{datetime.fromtimestamp(made_at, UTC):%FT%T.%fZ}"
         confirm(f"The last write in {data} was made at {last}. Detach it from its cluster for good?", yes)
 
-    embedded.detach(data, ask)
+    replica.detach(data, ask)
     say(f"{data} is a single server's folder now, and can found a new cluster.")
 
 
