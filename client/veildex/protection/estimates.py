@@ -34,22 +34,22 @@ class Estimator:
         frames, lines = math.ceil(self._bits / dimension), dimension // _COLUMNS
         rounds = arithmetic.round_words(key, "frame", range(frames), dimension)[::-1]
         # The transform is a product on each side of a vector that is cut into lines. It is made with both
-        # signs, so that the shuffle can pick one.
-        down = arithmetic.hadamard(lines) / math.sqrt(dimension)
+        # signs, so that the shuffle can pick one, and scaled so that the rounds come to a direction's length.
+        down = arithmetic.hadamard(lines) / math.sqrt(dimension) * LENGTH ** (1 / len(rounds))
         self._down = np.concatenate((down, -down)).astype(np.float32)
         self._across = arithmetic.hadamard(_COLUMNS).astype(np.float32)
         self._shape = -1, lines, _COLUMNS
         self._shuffles = [_shuffle(words) for words in rounds]
-        self._spread = np.tile(np.arange(dimension), frames)
 
         # Follow every axis through the rounds, to learn how much of each mirror a vector loses.
-        axes = np.tile(LENGTH * np.eye(dimension, dtype=np.float32), frames).reshape(dimension, frames, -1)
+        axes = np.tile(np.eye(dimension, dtype=np.float32), frames).reshape(dimension, frames, -1)
         shares, corrections = [], np.empty((0, frames, dimension), np.float32)
         for words, shuffle in zip(rounds, self._shuffles, strict=True):
             mirrors = arithmetic.mirrors(words).astype(np.float32)
             shares.append(2 * np.vecdot(axes, mirrors) / np.vecdot(mirrors, mirrors))
             axes = self._round_of_each(axes - shares[-1][..., None] * mirrors, shuffle)
             corrections = self._round_of_each(np.concatenate((corrections, [mirrors])), shuffle)
+        self._shuffles[0] %= 2 * dimension  # A lone vector is the same in every frame until it is shuffled.
         self._shares = np.array(shares).transpose(2, 0, 1).reshape(-1, dimension)  # by frame and round
         self._corrections = corrections.swapaxes(0, 1).copy()
 
@@ -69,9 +69,9 @@ class Estimator:
 
     def estimate(self, quantised: Vectors) -> Vectors:
         """A vector's dot product with each direction, to within `error_max`."""
-        values = (quantised * np.float32(LENGTH)).take(self._spread)
+        values = quantised
         for shuffle in self._shuffles:
-            values = self._transformed(values).take(shuffle)
+            values = self._transformed(values).take(shuffle, mode="wrap")
         shares = np.dot(self._shares, quantised).reshape(len(self._corrections), 1, -1)
         values -= (shares @ self._corrections).ravel()
         estimates: Vectors = values[: self._bits]

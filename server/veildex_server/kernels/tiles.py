@@ -18,7 +18,6 @@ from veildex_server.kernels.machine import (
     load,
     lowest_bit,
     prefetch,
-    prefetch_far,
     splat,
     store,
 )
@@ -37,8 +36,8 @@ from veildex_server.kernels.scan import Filter, address_in_planes, bit_length, f
 
 _PLANE_BYTES = counting.TILE_VECTORS * VECTOR_BYTES
 ROWS = counting.TILE_VECTORS * VECTOR_LANES
-_AHEAD_PLANES = 24
-_HELD_MAX = 32  # survivors, whose rows are meanwhile on their way from memory
+_AHEAD_PLANES = 12
+_HELD_MAX = 128  # survivors, whose rows are meanwhile on their way from memory
 
 
 class ProbeBatch(NamedTuple):
@@ -89,16 +88,39 @@ def _list_planes(plan: PlanRecord, batch: ProbeBatch, zeros: int) -> Any:
 
 
 @inline
-def _compare(plan: PlanRecord, batch: ProbeBatch, index: int, numbers: Ints, rows: Ints) -> None:
-    segments = array_at(plan.segments, plan.segment_count, SEGMENT)
-    screen = _filter_of(plan, batch, 0).screen  # The probes share it.
-    for at, number in enumerate(numbers):
-        batch.tallies[number, BITS_READ] += SCREEN_BITS if screen else 0
-        if screen and not passes_screen(segments[index], rows[at], batch.probes[number], screen):
-            continue
+def _compare(plan: PlanRecord, batch: ProbeBatch, index: int, held: Ints) -> None:
+    """`held` has a probe's number and a row for each survivor."""
+    segments, passed = array_at(plan.segments, plan.segment_count, SEGMENT), len(held)
+    screen = _filter_of(plan, batch, signed(0)).screen  # The probes share it.
+    if screen:
+        passed = 0
+        for at in range(len(held)):
+            number, row = held[at, 0], held[at, 1]
+            batch.tallies[number, BITS_READ] += SCREEN_BITS
+            held[passed, 0], held[passed, 1] = number, row
+            passed += passes_screen(segments[index], row, batch.probes[number], screen)
+    for at in range(passed):
+        number = held[at, 0]
         radius = batch.radii[number : number + 1]
         search = ProbeSearch(plan, segments, batch.probes[number], radius, batch.tallies[number])
-        compare_rows(search, index, rows[at : at + 1])
+        compare_rows(search, index, held[at, 1:])
+
+
+@inline
+def _span(plan: PlanRecord, filter: Filter, tile: int, weight_digits: int, scratch: Ints) -> counting.Span:
+    return counting.Span(
+        start=tile,
+        weights=tile + plan.bits * _PLANE_BYTES,
+        hidden=tile + (plan.bits + weight_digits) * _PLANE_BYTES,
+        length=_PLANE_BYTES,
+        plane_bytes=_PLANE_BYTES,
+        stripe_bytes=0,
+        scratch=signed(scratch.ctypes.data),
+        bound=filter.bound,
+        weight_sign=filter.weight_sign,
+        weight_digits=weight_digits,
+        digits=max(4, weight_digits, bit_length(filter.bound)),
+    )
 
 
 @inline
@@ -110,36 +132,25 @@ def scan(plan: PlanRecord, batch: ProbeBatch, index: int, first: int, end: int, 
     slots = _list_planes(plan, batch, (planes + 1) * _PLANE_BYTES)
     memory = np.zeros((planes + 3) * _PLANE_BYTES, np.uint8)
     tile = (signed(memory.ctypes.data) + VECTOR_BYTES - 1) & -VECTOR_BYTES
-    numbers, rows, held = np.empty(_HELD_MAX, np.int64), np.empty(_HELD_MAX, np.int64), 0
+    held, held_count = np.empty((_HELD_MAX, 2), np.int64), 0
+    bits_read = np.zeros(len(slots), np.int64)
+    filter = _filter_of(plan, batch, signed(0))
+    span = _span(plan, filter, tile, weight_digits, scratch)
 
     for low in range(first, end, ROWS):
         _copy_tile(segment, plan.bits, planes, low, end, tile)
-        next_tile = address_in_planes(segment.planes, plan.bits, low) + _PLANE_BYTES
         for number in range(len(slots)):
-            # Each probe fetches its share of the next tile, which then arrives while they count.
-            for plane in range(planes * number // len(slots), planes * (number + 1) // len(slots)):
-                for offset in range(0, _PLANE_BYTES, VECTOR_BYTES):
-                    prefetch_far(next_tile + plane * segment.planes.plane_bytes + offset)
-            filter = _filter_of(plan, batch, number)
+            if not plan.sieve_width:
+                filter = _filter_of(plan, batch, number)
+                span = _span(plan, filter, tile, weight_digits, scratch)
             if filter.bound < 0:
                 continue
-            span = counting.Span(
-                start=tile,
-                weights=tile + plan.bits * _PLANE_BYTES,
-                hidden=tile + planes * _PLANE_BYTES,
-                length=_PLANE_BYTES,
-                plane_bytes=_PLANE_BYTES,
-                stripe_bytes=0,
-                scratch=signed(scratch.ctypes.data),
-                bound=filter.bound,
-                weight_sign=filter.weight_sign,
-                weight_digits=weight_digits,
-                digits=max(4, weight_digits, bit_length(filter.bound)),
-            )
             passes = max((filter.width + PASS_PLANES - 1) // PASS_PLANES, 1)
-            marks = counting.count_in_tile(span, signed(slots[number].ctypes.data), passes)
+            marks = counting.count_in_tile(
+                span, signed(slots.ctypes.data) + number * slots.strides[0], passes
+            )
             width = min(passes * PASS_PLANES, filter.width_max)
-            batch.tallies[number, BITS_READ] += min(end - low, ROWS) * (width + weight_digits)
+            bits_read[number] += min(end - low, ROWS) * (width + weight_digits)
             while marks:
                 word = lowest_bit(marks)
                 marks &= marks - 1
@@ -148,13 +159,14 @@ def scan(plan: PlanRecord, batch: ProbeBatch, index: int, first: int, end: int, 
                     row = low + 64 * word + lowest_bit(lanes)
                     lanes &= lanes - 1
                     prefetch_row(segment, row, batch.probes.shape[1], filter.screen)
-                    numbers[held], rows[held] = number, row
-                    held += row < end
-                    if held == _HELD_MAX:
-                        _compare(plan, batch, index, numbers, rows)
-                        held = 0
-    _compare(plan, batch, index, numbers[:held], rows)
-    for tally in batch.tallies:
+                    held[held_count, 0], held[held_count, 1] = number, row
+                    held_count += row < end
+                    if held_count == _HELD_MAX:
+                        _compare(plan, batch, index, held)
+                        held_count = 0
+    _compare(plan, batch, index, held[:held_count])
+    for number, tally in enumerate(batch.tallies):
+        tally[BITS_READ] += bits_read[number]
         tally[FILTERED] += end - first
         tally[SIEVED] += end - first if plan.sieve_width else 0
     memory[0] = slots[0, 0, 0] = 0  # Numba frees an array at its last use, and these are read by address.
