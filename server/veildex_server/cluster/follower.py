@@ -25,6 +25,7 @@ _READERS_POLL_S = 0.1
 class Follower:
     def __init__(self, engine: ReplicaEngine, peers: Peers, view: ClusterView) -> None:
         self.epoch = view.epoch
+        self.has_heard = False  # any order
         self.has_installed = False  # It was behind, and has at least begun to catch up.
         self._engine, self._peers, self._address = engine, peers, view.addresses[view.leader]
         self._replies: SimpleQueue[pb.FollowRequest | None] = SimpleQueue()
@@ -39,6 +40,7 @@ class Follower:
             )
             try:
                 for order in self._answers(follow, self._requests()):
+                    self.has_heard = True
                     work = partial(self._reply, order.id, partial(self._carry_out, order))
                     if order.WhichOneof("order") in ("share", "await_readers"):
                         aside.submit(work)

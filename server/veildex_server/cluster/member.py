@@ -29,6 +29,7 @@ from veildex_server.settings import ClusterSettings
 _log = logging.getLogger(__name__)
 _BEAT_S = 0.25
 _PROMPT_S = 0.02
+_FLUX_S = 1.0  # For so long after a change of leader, a member that has no role looks for one promptly.
 _ETCD_AT_START_S = 10.0
 _NAME_FREED_S = PRESENCE_S + 4  # Our last process may have been killed just now, while etcd held an election.
 _ABSTAIN_S = 2.0  # after resigning, so that another holder comes first
@@ -54,7 +55,7 @@ class Member:
         self._etcd, self._checks = Etcd(settings), Checks(settings, engine, peers.secret_proof)
         self._threads: list[threading.Thread] = []
         self._looking, self._stopping = threading.Lock(), threading.Event()
-        self._is_retiring, self._may_claim_at = False, 0.0
+        self._is_retiring, self._may_claim_at, self._changed_at = False, 0.0, 0.0
         self._last_epoch, self._last_complaint = 0, ""
         self._trouble: Exception | None = None
 
@@ -184,10 +185,12 @@ class Member:
             return view
 
     def _note(self, view: ClusterView) -> None:
+        if view.epoch != self.view.epoch:
+            self._changed_at = time.monotonic()
         self.view = view
         if view.epoch not in (0, self._last_epoch):
             self.leader_changes += bool(self._last_epoch)
-            self._last_epoch = view.epoch
+            self._last_epoch, self._may_claim_at = view.epoch, 0.0
 
     def _is_holder(self, view: ClusterView) -> bool:
         head = view.head
@@ -196,9 +199,7 @@ class Member:
     # Roles
 
     def _take_roles(self) -> None:
-        pause_s = _PROMPT_S
-        while not self._stopping.wait(pause_s):
-            began = time.monotonic()
+        while not self._stopping.is_set():
             try:
                 self._take_role()
             except Exception as error:
@@ -206,8 +207,8 @@ class Member:
                     self._complain(for_log(error))
             finally:
                 self.role = None
-            has_lasted = time.monotonic() - began > 4 * _BEAT_S
-            pause_s = _PROMPT_S if has_lasted else min(pause_s * 1.3, _BEAT_S)
+            is_in_flux = time.monotonic() - self._changed_at < _FLUX_S
+            self._stopping.wait(_PROMPT_S if is_in_flux else _BEAT_S)
 
     def _complain(self, complaint: str) -> None:
         if complaint != self._last_complaint and not self._stopping.is_set():
@@ -232,6 +233,7 @@ class Member:
         self._checks.require_ancestor(view.head, self._engine.position, self._registry)
         self.role = follower = Follower(self._engine, self._peers, view)
         self._complain(f"not following {view.leader!r}: {follower.run()}")
+        self._changed_at = time.monotonic() if follower.has_heard else self._changed_at
 
     def _may_claim(self, view: ClusterView) -> bool:
         assert view.head
@@ -258,7 +260,8 @@ class Member:
             leader.resign("it has failed")
             _log.info("this member has ceased to lead, as %s", leader.ended_because)
             self._engine.cease_leading()
-            self._may_claim_at = time.monotonic() + _ABSTAIN_S
+            if self._last_epoch == leader.epoch:
+                self._may_claim_at = time.monotonic() + _ABSTAIN_S
             self._registry.release(leader.epoch)
 
     def _end_role(self, because: str) -> None:
