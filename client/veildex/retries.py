@@ -8,6 +8,7 @@ Which member of a cluster gets the repeat is up to `remote`.
 import json
 import time
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any, NoReturn
 
 import tenacity
@@ -107,9 +108,13 @@ class Attempts:
         self._give_up_at, self._refusal, self._drops = self._call.deadline, None, 0
 
     def next_call(self) -> Call:
-        if isinstance(self._call.request, Resumable):
-            return self._call._replace(request=self._call.request.remaining())
-        return self._call
+        if not isinstance(self._call.request, Resumable):
+            return self._call
+        requests = self._call.request.remaining()
+        first_two = list(islice(requests, 2))  # A lone message spares gRPC a thread.
+        return self._call._replace(
+            request=first_two[0] if len(first_two) == 1 else chain(first_two, requests)
+        )
 
     def policy(self) -> dict[str, Any]:
         """The arguments for tenacity."""

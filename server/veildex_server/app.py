@@ -165,7 +165,6 @@ class Application:
         await server.start()
         try:
             await self._join(server)
-            gc.freeze()  # Or each full collection would walk Numba's objects while every call waited.
             await self._tick_until(signalled, server)
             _log.info("stopping")
         finally:
@@ -195,6 +194,8 @@ class Application:
 
 def serve(settings: Settings, kind: type[Application] = Application) -> None:
     """Prints `ready on HOST:PORT, metrics on HOST:PORT` once calls are answered."""
+    gc.freeze()  # Or each full collection would walk Numba's objects while every call waited.
+    gc.enable()
     _prepare_process(settings.log_level)
     certificate = None
     if settings.tls_certificate and settings.tls_key:

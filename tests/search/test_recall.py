@@ -112,7 +112,7 @@ def test_hints_cut_the_work(embedded_client, random):
     assert hinted < plain / 2 < exact / 2 < 0.25
 
 
-@pytest.mark.parametrize("count", [1, 300], ids=["alone", "in tiles"])
+@pytest.mark.parametrize("count", [1, 400], ids=["alone", "in tiles"])
 def test_the_screen_stops_only_a_row_whose_start_is_far(embedded_client, random, count):
     """Errors all in the first 512 bits cannot come from a random key, so only hints allow the screen."""
     protector = veildex.Protector(KEY, dimension=DIMENSION)

@@ -42,7 +42,7 @@ def test_an_exact_batch_in_tiles_equals_brute_force(tmp_path, random, bits, coun
 @pytest.mark.parametrize(("bits", "count"), [(333, 513), (512, 2049), (2048, 5000), (200, 70_000)])
 def test_tiles_pass_the_rows_that_a_scan_passes(tmp_path, random, monkeypatch, bits, count, threads):
     stored, threshold = random_templates(random, count, external(bits)), bits // 10
-    rows = np.append(random.integers(count, size=300), [0, 1, 511, 512, count - 2, count - 1])
+    rows = np.append(random.integers(count, size=350), [0, 1, 511, 512, count - 2, count - 1])
     probes, dead = near(random, stored[rows], threshold), np.unique(rows[:20])
     block = block_of(tmp_path, stored)
     block = block.killing(np.flatnonzero(np.isin(block.rows.enrolments, dead + 1)))

@@ -30,7 +30,7 @@ STRATEGIES = records.STRATEGIES
 _SHARED_RANGE_BYTES = 1 << 19  # of planes, which a batch keeps in a core's own cache
 _PLANS_MAX = 64
 _BATCH_PROBES_MIN = 8
-_TILED_PLANES_A_PROBE = 8  # Copying so many planes costs less than a probe's own reading of a few dozen.
+_TILED_PLANES_A_PROBE = 6  # Copying so many planes costs less than a probe's own reading of a few dozen.
 _TILED_ROWS_MIN = 8192  # Fewer are in the cache as they are.
 
 

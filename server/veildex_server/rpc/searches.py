@@ -1,7 +1,8 @@
 """The queue of searches. Single probes that wait with the same query run as one batch.
 
 A probe that finds nothing of its kind running starts at once. Those that arrive meanwhile gather, and share
-the next pass over the gallery. A small gallery is searched on the event loop itself.
+the next pass over the gallery. A small gallery is searched on the event loop itself, and so is a quick
+probe when the server is quiet.
 Only the event loop uses this, apart from the work that it hands to threads.
 """
 
@@ -21,6 +22,8 @@ T = TypeVar("T")
 _WAIT_S_MAX = 1.0  # Once the first in the queue has waited so long, newcomers are refused.
 _BATCH_PROBES_MAX = 128
 _GATHER_S_MAX, _GATHERED_MAX = 0.001, 16
+_ON_LOOP_S_MAX = 0.001  # A lone search that took less than this last time is made on the event loop,
+_QUIET_S = 0.0003  # unless it follows that one so closely that calls must be waiting.
 _CROWD_S = 0.003  # Peers who call within so long of each other are calling together.
 
 Outcome = tuple[Answer, Answers]
@@ -36,6 +39,12 @@ class _Joined(NamedTuple):
 class _Probe(NamedTuple):
     templates: Sequence[Packed]  # one for each format
     outcome: asyncio.Future[Outcome]
+
+
+class _Timing(NamedTuple):
+    kind: Hashable = None
+    seconds: float = 0.0
+    ended_at: float = 0.0
 
 
 @dataclass(eq=False)
@@ -106,7 +115,8 @@ class SearchQueue:
     def __init__(self, answer_probes: AnswerProbes, threads: int, waiting_max: int) -> None:
         self.waiting = 0
         self._answer_probes, self._waiting_max = answer_probes, waiting_max
-        self._lane, self._idle_threads = Lane("search", threads), threads
+        self._lane, self._threads, self._idle_threads = Lane("search", threads), threads, threads
+        self._last_search = _Timing()
         self._turns: deque[_Turn] = deque()
         self._gathering: dict[Hashable, _Turn] = {}
         self._brief, self._last_brief = _BriefProbes(), _BriefProbes()
@@ -125,15 +135,33 @@ class SearchQueue:
         """Search for one probe."""
         self.require_room()
         kind = _kind_of(query, templates)
+        outcome: asyncio.Future[Outcome] = asyncio.Future()
+        if self._is_alone_and_quick(kind):
+            probes = [_Probe(templates, outcome)]
+            _tell(probes, self._timed_search(kind, query, probes))
+            return outcome
         turn = self._gathering.get(kind)
         if turn is None or len(turn.probes) == _BATCH_PROBES_MAX:
             turn = self._gathering[kind] = _Turn(query, kind)
             self._turns.append(turn)
-        outcome: asyncio.Future[Outcome] = asyncio.Future()
         turn.probes.append(_Probe(templates, outcome))
         self.waiting += 1
         self._start_turns()
         return outcome
+
+    def _is_alone_and_quick(self, kind: Hashable) -> bool:
+        """Then handing it to a thread and back would take a good part of its time, and spare nobody."""
+        last = self._last_search
+        is_quiet = self._idle_threads == self._threads and time.monotonic() - last.ended_at > _QUIET_S
+        return is_quiet and last.kind == kind and last.seconds < _ON_LOOP_S_MAX
+
+    def _timed_search(
+        self, kind: Hashable, query: Query, probes: Sequence[_Probe]
+    ) -> list[Outcome | Exception]:
+        began = time.monotonic()
+        outcomes = self._search(query, probes)
+        self._last_search = _Timing(kind, (now := time.monotonic()) - began, now)
+        return outcomes
 
     def answer_briefly(self, query: Query, templates: Sequence[Packed], peer: str) -> asyncio.Future[Outcome]:
         """Search for one probe, where that is less work than handing it to a thread.
@@ -195,7 +223,7 @@ class SearchQueue:
             del self._gathering[turn.kind]
         self._running_kinds.add(turn.kind)
         probes = [probe for probe in turn.probes if not probe.outcome.cancelled()]
-        work = partial(self._search, turn.query, probes)
+        work = partial(self._timed_search, turn.kind, turn.query, probes)
         self._lane.run(work, lambda: None).add_done_callback(partial(self._end_batch, turn.kind, probes))
 
     def _end_batch(self, kind: Hashable, probes: Sequence[_Probe], done: asyncio.Future[Any]) -> None:

@@ -1,5 +1,6 @@
 """The command that runs a server, and its settings: from flags, else the environment, else a file."""
 
+import gc
 import math
 import os
 from pathlib import Path
@@ -140,6 +141,7 @@ def serve(**values: Any) -> None:
     """
     of_cluster = {name: values.pop(name) for name in _CLUSTER_SETTINGS}
     settings = Settings(**values, cluster=_cluster_settings(of_cluster))  # Refused before the slow imports.
+    gc.disable()  # Importing Numba would set off collection after collection. `app` ends this.
     from veildex_server import app
 
     if settings.cluster:
