@@ -24,6 +24,7 @@ _BATCH_PROBES_MAX = 128
 _GATHER_S_MAX, _GATHERED_MAX = 0.001, 16
 _ON_LOOP_S_MAX = 0.001  # A lone search that took less than this last time is made on the event loop,
 _QUIET_S = 0.0003  # unless it follows that one so closely that calls must be waiting.
+_VAIN_WAIT_PAUSE_S = 0.05
 _CROWD_S = 0.003  # Peers who call within so long of each other are calling together.
 
 Outcome = tuple[Answer, Answers]
@@ -120,6 +121,7 @@ class SearchQueue:
         self._turns: deque[_Turn] = deque()
         self._gathering: dict[Hashable, _Turn] = {}
         self._brief, self._last_brief = _BriefProbes(), _BriefProbes()
+        self._gather_from = 0.0
         self._running_kinds: set[Hashable] = set()
 
     def close(self) -> None:
@@ -171,7 +173,7 @@ class SearchQueue:
         """
         outcome: asyncio.Future[Outcome] = asyncio.Future()
         self._brief.add(query, _Probe(templates, outcome), peer)
-        if self._brief.count >= self._last_brief.expected_next():
+        if self._brief.count >= self._last_brief.expected_next() or time.monotonic() < self._gather_from:
             self._search_brief()
         elif not self._brief.timer:
             self._brief.timer = outcome.get_loop().call_later(_GATHER_S_MAX, self._search_brief)
@@ -179,6 +181,8 @@ class SearchQueue:
 
     def _search_brief(self) -> None:
         gathered, self._brief = self._brief, _BriefProbes()
+        if gathered.timer and gathered.count == 1:  # The peers call one after another, and not together.
+            self._gather_from = time.monotonic() + _VAIN_WAIT_PAUSE_S
         gathered.end(self._last_brief)
         self._last_brief = gathered
         while gathered.probes:
