@@ -74,7 +74,9 @@ def run(line, address=ADDRESS):
     words, _, source = line.replace(ADDRESS, address).partition(" < ")
     arguments = shlex.split(words, comments=True)[1:]
     if NOT_RUN.search(line):
-        options = {name for option in cli.veildex.commands[arguments[0]].params for name in option.opts}
+        command = cli.veildex.commands[arguments[0]]
+        command = command.commands[arguments[1]] if hasattr(command, "commands") else command
+        options = {name for option in command.params for name in option.opts}
         assert {word for word in arguments if word.startswith("--")} <= options
         return ""
     if (

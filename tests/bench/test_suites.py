@@ -164,7 +164,8 @@ def test_sweep_has_a_case_for_each_everyday_command():
             yield from names(command, f"{name} ") if hasattr(command, "commands") else [prefix + name]
 
     swept = {case.name.partition(",")[0] for case in commands.ALONE + commands.REMOTE}
-    assert set(names(veildex)) - swept == {"bench", "dedupe", "demo", "evaluate", "serve"}
+    everyday = {name for name in names(veildex) if not name.startswith("cluster ")}
+    assert everyday - swept == {"bench", "dedupe", "demo", "evaluate", "serve"}
 
 
 def test_a_bad_pattern_is_refused():

@@ -16,12 +16,12 @@ from support import VEILDEX, Server, program
 
 # Below the range that the system gives out, so that nobody takes a port while its server is down.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-_PORTS = itertools.count(os.getpid() * 499 % 10_000 + _WORKER * 5_000)
+_PORTS, _PORTS_EACH = itertools.count(os.getpid() * 499), 2_750
 
 
 def free_address():
     while True:
-        port = 10_000 + next(_PORTS) % 22_000
+        port = 10_000 + _WORKER % 8 * _PORTS_EACH + next(_PORTS) % _PORTS_EACH
         with socket.socket() as trial:
             if trial.connect_ex(("127.0.0.1", port)):
                 return f"127.0.0.1:{port}"

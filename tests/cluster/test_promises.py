@@ -88,7 +88,7 @@ def test_a_member_that_was_paused_serves_nothing_stale(trio, random):
             admitted = pool.submit(galleries[0].enrol_if_new, "ann-again", faces[0])
             time.sleep(0.2)  # so that they are waiting in its socket when it wakes
             trio["a"].resume()
-        assert not answers[0].result().match
+        assert "ann" not in [candidate.subject for candidate in answers[0].result().candidates]
         assert isinstance(answers[1].exception(), veildex.AuthenticationError)
         assert admitted.result().enrolments
 
@@ -181,7 +181,7 @@ def test_a_followers_check_finds_damage_while_the_leader_replaces_files(tmp_path
     """As on a follower, the tail is replaced while the block, which is damaged, is being verified."""
     faces = random_templates(random, 3001, FORMAT)
     with veildex.open(tmp_path / "data") as db:
-        gallery, engine = db.create_gallery("staff", FORMAT), db._transport.engine
+        gallery = db.create_gallery("staff", FORMAT)
         gallery.enrol(ids(3000), faces[:3000])
         db.compact()
         gallery.enrol("late", faces[3000])
@@ -192,7 +192,8 @@ def test_a_followers_check_finds_damage_while_the_leader_replaces_files(tmp_path
 
         def load_while_compacting(*arguments):
             monkeypatch.undo()
-            engine.compact(lambda: None)
+            gallery.delete("late")
+            db.purge()
             return manifest.load_gallery(*arguments)
 
         monkeypatch.setattr(manifest, "load_gallery", load_while_compacting)

@@ -14,8 +14,8 @@ import veildex
 from operations.tools import audit_text, audited, bare, ending, eventually, query
 from support import Server, near, random_templates
 from veildex import wire
+from veildex.v1 import cluster_pb2, token_pb2
 from veildex.v1 import gallery_pb2 as pb
-from veildex.v1 import token_pb2
 from veildex_server.rpc.guard import Method, ServerCall
 from veildex_server.rpc.policy import POLICIES
 from veildex_tools.cli import veildex as command
@@ -26,9 +26,10 @@ DECIDE = {"Identify", "IdentifyStream", "Verify"}
 READ = {"GetSubject", "ListSubjects"}
 CHANGE = {"Enrol", "EnrolIfNew", "DeleteSubjects", "DeleteEnrolment", "UpdateSubject", "MergeSubjects"}
 WHOLE = {"Backup", "Purge", "Compact", "Check", "CreateToken", "ListTokens", "RotateToken", "RevokeToken"}
+WHOLE |= {"GetCluster", "RemoveMember", "StepDown"}
 METHODS = {
     method.name: method
-    for file in (pb, token_pb2)
+    for file in (pb, token_pb2, cluster_pb2)
     for service in file.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }

@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 from veildex import limits
-from veildex_server.settings import ClusterSettings, Settings
 from veildex_tools.cli.options import EXISTING_FILE
 
 _PREFIX = "VEILDEX_SERVE"
@@ -61,7 +60,7 @@ def _read_config(context: click.Context, _: click.Parameter, path: Path | None) 
     context.default_map = {name: str(value) for name, value in values.items()}  # checked as flags are
 
 
-def _cluster_settings(flags: dict[str, Any]) -> ClusterSettings | None:
+def _cluster_fields(flags: dict[str, Any]) -> dict[str, Any] | None:
     if not flags["etcd"]:
         if given := [
             name for name, value in flags.items() if value and (name, value) != ("cluster", "veildex")
@@ -73,7 +72,7 @@ def _cluster_settings(flags: dict[str, Any]) -> ClusterSettings | None:
     if not flags["member"] or not flags["cluster_secret"]:
         raise click.UsageError("--etcd needs --member NAME and --cluster-secret FILE")
     flags = flags | {"etcd": [url.strip() for url in flags["etcd"].split(",")]}
-    return ClusterSettings(**{field: flags[name] for name, field in _CLUSTER_SETTINGS.items()})
+    return {field: flags[name] for name, field in _CLUSTER_SETTINGS.items()}
 
 
 @click.command(context_settings={"auto_envvar_prefix": _PREFIX, "show_default": True})
@@ -139,8 +138,11 @@ def serve(**values: Any) -> None:
     Example:
       veildex serve --data ./data
     """
-    of_cluster = {name: values.pop(name) for name in _CLUSTER_SETTINGS}
-    settings = Settings(**values, cluster=_cluster_settings(of_cluster))  # Refused before the slow imports.
+    from veildex_server.settings import ClusterSettings, Settings
+
+    fields = _cluster_fields({name: values.pop(name) for name in _CLUSTER_SETTINGS})
+    cluster = ClusterSettings(**fields) if fields else None
+    settings = Settings(**values, cluster=cluster)  # Refused before the slow imports.
     gc.disable()  # Importing Numba would set off collection after collection. `app` ends this.
     from veildex_server import app
 
