@@ -21,11 +21,11 @@ from veildex_server.rpc.lanes import Lane, Pending
 T = TypeVar("T")
 _WAIT_S_MAX = 1.0  # Once the first in the queue has waited so long, newcomers are refused.
 _BATCH_PROBES_MAX = 128
-_GATHER_S_MAX, _GATHERED_MAX = 0.001, 16
+_GATHER_S_MAX, _GATHERED_MAX = 0.003, 16
 _ON_LOOP_S_MAX = 0.001  # A lone search that took less than this last time is made on the event loop,
 _QUIET_S = 0.0003  # unless it follows that one so closely that calls must be waiting.
 _VAIN_WAIT_PAUSE_S = 0.05
-_CROWD_S = 0.003  # Peers who call within so long of each other are calling together.
+_CROWD_S = 0.006  # Peers who call within so long of each other are calling together.
 
 Outcome = tuple[Answer, Answers]
 AnswerProbes = Callable[[Query, Sequence[Packed], int], Answers]
