@@ -129,6 +129,7 @@ def test_a_member_that_catches_up_learns_every_request_id(trio, random):
         client.step_down()
         assert trio["c"].metric("cluster_leader")
         for row in (0, 1, 700, 1299):
+            client.gallery("staff").delete(f"s{row}")  # Or its bits alone would give it the same id.
             assert client.gallery("staff").enrol(f"s{row}", faces[row], request_id=f"r{row}") == enrolled[row]
 
 
