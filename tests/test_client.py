@@ -175,16 +175,24 @@ def test_folder_is_opened_once_and_keeps_its_answers(tmp_path, random):
         assert [bool(result) for result in client.gallery("g").identify_many(templates)] == [False, True]
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_embedded_store_refuses_a_forked_child_and_never_hangs(embedded_client):
+FORKING = """
+import os, sys, veildex
+with veildex.open(sys.argv[1]) as client:
     if (child := os.fork()) == 0:
         try:
-            embedded_client.create_gallery("g", external())
+            client.create_gallery("g", veildex.TemplateFormat.external("test", bits=256))
         except veildex.UnavailableError as error:
-            os._exit(0 if "fork" in str(error) else 1)
+            print(error, flush=True)
         finally:
-            os._exit(2)
-    assert os.waitpid(child, 0)[1] == 0
+            os._exit(0)
+    os.waitpid(child, 0)
+"""
+
+
+def test_embedded_store_refuses_a_forked_child_and_never_hangs(tmp_path):
+    """In a process of its own, since other tests' gRPC threads can crash a child of this one."""
+    said = subprocess.check_output([sys.executable, "-c", FORKING, tmp_path], text=True, timeout=200)
+    assert "cannot be used after a fork" in said
 
 
 def test_client_imports_nothing_of_the_server():

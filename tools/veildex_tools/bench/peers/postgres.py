@@ -28,7 +28,7 @@ class Postgres:
         self._work, self._bits = work, work.format.bits
         try:
             options = self._start(stage)
-        except (OSError, LookupError) as error:  # For one, "nobody" cannot run what is in root's home.
+        except (OSError, LookupError, MissingPeerError) as error:  # "nobody" may be unable to run it.
             raise MissingPeerError(f"cannot start PostgreSQL: {error}") from None
         self.connection: Any = stage.enter_context(psycopg.connect(**options, autocommit=True))
         try:
@@ -50,8 +50,10 @@ class Postgres:
                 shutil.chown(path, user)
 
         def run(*arguments: str) -> None:
-            command = [control, "-D", "data", "-s", *arguments]
-            done = subprocess.run(command, user=user, cwd=home, capture_output=True, text=True)
+            # With `user=` Python would fork, and gRPC's threads can crash the child before it starts.
+            as_user = ["setpriv", f"--reuid={user}"] if user else []
+            command = [*as_user, control, "-D", "data", "-s", *arguments]
+            done = subprocess.run(command, cwd=home, capture_output=True, text=True)
             if done.returncode:
                 raise MissingPeerError(f"pg_ctl {arguments[0]} failed: {done.stderr.strip()}")
 
