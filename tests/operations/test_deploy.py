@@ -281,8 +281,9 @@ def test_composes_cluster_forms_is_scraped_and_outlives_its_leader(network):
     leader = await_members(network, hosts)
     rules = {rule["alert"]: rule["expr"] for rule in GROUPS[1]["rules"]}
     eventually(lambda: ask("veildex_cluster_members_current") == [3, 3, 3], 60)
-    assert ask("veildex_cluster_leader") == [0, 0, 1]
-    assert [name for name, expression in rules.items() if ask(expression)] == []
+    eventually(lambda: ask("veildex_cluster_leader") == [0, 0, 1])
+    # One slow answer from etcd makes an expression true for a moment, which its rule's `for` sits out.
+    eventually(lambda: not any(map(ask, rules.values())), 60)
 
     for name in (leader, "etcd-1"):
         network.kill(name)
