@@ -9,7 +9,7 @@ import pytest
 
 import veildex
 from cluster.members import Cluster, Etcd
-from support import Server, lfw_path
+from support import Server, face_model_path, lfw_path
 
 # A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -25,6 +25,11 @@ def lfw():
     """Real embeddings and their subjects."""
     with np.load(lfw_path()) as data:
         return data["embeddings"], data["subjects"]
+
+
+@pytest.fixture(scope="session")
+def face_model():
+    return veildex.FaceModel.load(face_model_path())
 
 
 @pytest.fixture(scope="session")

@@ -56,6 +56,20 @@ def lfw_path():
     return path if path.is_file() else missing("the LFW embeddings, named by VEILDEX_TEST_LFW")
 
 
+def photos_path():
+    """Photographs from Labeled Faces in the Wild, in the folders enrol, probes and strangers."""
+    return _folder_named_by("VEILDEX_TEST_PHOTOS", "the LFW photographs")
+
+
+def face_model_path():
+    return _folder_named_by("VEILDEX_TEST_FACE_MODEL", "a face model's folder")
+
+
+def _folder_named_by(variable, what):
+    path = os.environ.get(variable, "")
+    return Path(path) if os.path.isdir(path) else missing(f"{what}, named by {variable}")
+
+
 class Server:
     """A `veildex serve` process on free loopback ports. Its log is the file `log`."""
 

@@ -17,6 +17,7 @@ from veildex.errors import (
     DiskFullError,
     EmbeddingError,
     EnrolmentNotFoundError,
+    FaceModelError,
     FolderError,
     FormatMismatchError,
     GalleryNotFoundError,
@@ -28,6 +29,7 @@ from veildex.errors import (
     NoThresholdError,
     OverloadedError,
     PermissionDeniedError,
+    PhotographError,
     RateLimitError,
     RenewalError,
     StateError,
@@ -40,6 +42,7 @@ from veildex.errors import (
 )
 from veildex.files import read_embeddings
 from veildex.keyring import KeyRing
+from veildex.photos.model import Face, FaceModel
 from veildex.protection import Key, Protector, Scheme, fuse
 from veildex.remote import Tls
 from veildex.results import (
@@ -76,6 +79,9 @@ __all__ = [
     "DiskFullError",
     "EmbeddingError",
     "EnrolmentNotFoundError",
+    "Face",
+    "FaceModel",
+    "FaceModelError",
     "FolderError",
     "FormatMismatchError",
     "Gallery",
@@ -95,6 +101,7 @@ __all__ = [
     "NotFoundError",
     "OverloadedError",
     "PermissionDeniedError",
+    "PhotographError",
     "Protector",
     "RateLimitError",
     "RenewalError",

@@ -4,7 +4,7 @@
 goes to the caller and never to a log.
 """
 
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 
 class VeildexError(Exception):
@@ -41,6 +41,18 @@ class InputFileError(InvalidInputError):
     """A file of embeddings, templates or labels cannot be read, or is ambiguous."""
 
 
+class PhotographError(InvalidInputError):
+    """A photograph gives no embedding. `unreadable` is a missing or damaged file, or one that is no image."""
+
+    def __init__(
+        self,
+        message: str,
+        cause: Literal["no_face", "several_faces", "small_face", "unreadable", "too_large"] = "unreadable",
+    ) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
 class NotFoundError(VeildexError, LookupError):
     """Something named does not exist."""
 
@@ -73,6 +85,10 @@ class StateError(VeildexError):
 
 class FormatMismatchError(StateError):
     """The templates' key, model, scheme or parameters are not the gallery's."""
+
+
+class FaceModelError(StateError):
+    """A face model cannot be found, downloaded or run."""
 
 
 class NoThresholdError(StateError):

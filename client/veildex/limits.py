@@ -25,6 +25,9 @@ IF_NEW_SUBJECTS_MAX = 200  # in one message; the client splits a larger batch
 PAGE_SUBJECTS_MAX = 10_000
 CALIBRATION_PROBES_MAX = 1_000_000
 KEPT_STRANGERS_MAX = 100_000  # They are held in memory, and searched for again as the gallery grows.
+PHOTOGRAPH_BYTES_MAX = 64 << 20
+PHOTOGRAPH_PIXELS_MAX = 80_000_000
+FACE_PIXELS_MIN = 32  # of a face's width
 
 
 def within(name: str, value: object, low: int, high: int) -> int:
