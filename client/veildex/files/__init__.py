@@ -5,6 +5,15 @@ alike, `columns` decides what each column is for and `values` makes a `Batch`. `
 """
 
 from veildex.files.layout import Batch, Layout
+from veildex.files.moments import parse_moment
 from veildex.files.reader import Embeddings, read_batches, read_embeddings, read_subjects
 
-__all__ = ["Batch", "Embeddings", "Layout", "read_batches", "read_embeddings", "read_subjects"]
+__all__ = [
+    "Batch",
+    "Embeddings",
+    "Layout",
+    "parse_moment",
+    "read_batches",
+    "read_embeddings",
+    "read_subjects",
+]

@@ -70,7 +70,7 @@ def _list_separator(text: str) -> str | None:
     return ";" if ";" in text else "," if "," in text and not has_decimal_commas else None
 
 
-def _describe(cell: Any) -> str:
+def describe(cell: Any) -> str:
     if cell is None or isinstance(cell, str):  # Long text could be an embedding, which no message quotes.
         return "nothing" if not cell else repr(cell) if len(cell) <= 24 else f"{len(cell):,} characters"
     return f"a value of type {type(cell).__name__}"
@@ -81,7 +81,7 @@ def to_number(cell: Any) -> float:
     if isinstance(value, int | float | np.integer | np.floating):
         return float(value)
     advice = (message for pattern, message in _NOT_NUMBERS.items() if re.fullmatch(pattern, str(cell)))
-    raise ValueError(next(advice, f"expected a number, received {_describe(cell)}"))
+    raise ValueError(next(advice, f"expected a number, received {describe(cell)}"))
 
 
 def to_vectors(cell: Any, templates: str | None) -> list[NDArray[Any]]:
@@ -97,7 +97,7 @@ def to_vectors(cell: Any, templates: str | None) -> list[NDArray[Any]]:
             return [np.frombuffer(text.encode(), np.uint8) - ord("0")]
         cell = lists_in(text)
     if not isinstance(cell, list | np.ndarray) or not len(cell):
-        raise ValueError(f"expected a list of numbers, received {_describe(cell)}")
+        raise ValueError(f"expected a list of numbers, received {describe(cell)}")
     if isinstance(cell[0], list | np.ndarray):
         return [vector for item in cell for vector in to_vectors(item, templates)]
     with suppress(ValueError, TypeError, struct.error):
@@ -112,7 +112,7 @@ def to_text(cell: Any) -> str:
     if isinstance(cell, str):
         return str(cell) if cell.strip() else ""
     if isinstance(cell, list | dict | np.ndarray):
-        raise ValueError(f"expected text, received {_describe(cell)}")
+        raise ValueError(f"expected text, received {describe(cell)}")
     if isinstance(cell, float | np.floating) and cell.is_integer():  # MATLAB and pandas keep ids so.
         return str(int(cell))
     return "" if cell is None or cell != cell else cell.decode() if isinstance(cell, bytes) else str(cell)

@@ -23,6 +23,7 @@ class Roles(NamedTuple):
     may_have_subject: bool  # If so, the file's name cannot stand in for the subject.
     groups: list[int]
     attributes: list[int]
+    expiry: int | None
 
 
 class _Column(NamedTuple):
@@ -35,6 +36,8 @@ class _Column(NamedTuple):
 def assign_roles(table: Table, layout: Layout) -> Roles:
     groups = table.find_all(layout.group_columns, "--group-column")
     attributes = table.find_all(layout.attribute_columns, "--attribute-column")
+    expiries = table.find_all([layout.expires_column] if layout.expires_column else [], "--expires-column")
+    expiry = expiries[0] if expiries else None
     values = [index for name in layout.embedding_columns for index in table.find_range(name)]
     subject = table.find("key", "--subjects-from keys") if layout.subjects_from == "keys" else None
     if layout.subject_column and not layout.labels:
@@ -43,7 +46,8 @@ def assign_roles(table: Table, layout: Layout) -> Roles:
         raise InputFileError(f"{table.file}: --embedding-columns includes the subject, or a column twice")
 
     # A column kept as an attribute may still be the one that is called the subject.
-    taken = {subject, *groups, *values, *(each for each in attributes if not _is_subject(table.names[each]))}
+    taken = {subject, expiry, *groups, *values}
+    taken |= {each for each in attributes if not _is_subject(table.names[each])}
     free = {
         index: _Column(index, table.names[index], cells, _kind(cells, layout))
         for index, cells in enumerate(table.sample())
@@ -52,9 +56,11 @@ def assign_roles(table: Table, layout: Layout) -> Roles:
     if not values and not layout.details_only:
         values = [free.pop(each.position).position for each in _values(table, list(free.values()), layout)]
     if subject is not None or layout.labels or layout.subjects_from:
-        return Roles(values, subject, False, groups, attributes)
+        return Roles(values, subject, False, groups, attributes, expiry)
     possible = _possible_subjects(list(free.values()), has_header=any(table.names))
-    return Roles(values, _certain_subject(table, possible, layout), bool(possible), groups, attributes)
+    return Roles(
+        values, _certain_subject(table, possible, layout), bool(possible), groups, attributes, expiry
+    )
 
 
 def _kind(cells: Sequence[Any], layout: Layout) -> Kind:

@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from os import PathLike
 from typing import Any, Literal
 
@@ -42,6 +43,7 @@ class Layout:
     group_columns: Sequence[str] = ()
     group_separator: str | None = None  # between several groups in one cell
     attribute_columns: Sequence[str] = ()
+    expires_column: str | None = None
     encoding: str | None = None
     sheet: str | None = None  # of a workbook
     templates: Literal["packed", "raw", "hex", "bits"] | None = None  # made elsewhere
@@ -86,6 +88,7 @@ class Batch:
     suspended: list[bool] | None = None
     where: Callable[[int], str] = field(default=lambda row: f"row {row + 1}")  # from an index in `values`
     subjects_source: str | None = None  # in words, such as "column 'name'"
+    expires_at: list[datetime | None] | None = None  # None for a row whose cell is empty
 
     def __len__(self) -> int:
         return len(self.values)

@@ -8,6 +8,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from itertools import tee
 from os import PathLike
 from pathlib import Path
@@ -38,6 +39,7 @@ class Embeddings:
     subjects: list[str] | None
     groups: list[list[str]] | None
     attributes: list[dict[str, str]] | None
+    expires_at: list[datetime | None] | None = None
 
     def __len__(self) -> int:
         return len(self.embeddings)
@@ -66,7 +68,13 @@ def read_embeddings(paths: FilePath | Sequence[FilePath], **options: Any) -> Emb
         return [item for batch in batches for item in getattr(batch, name) or [empty() for _ in batch.values]]
 
     values = np.concatenate([batch.values for batch in batches])
-    return Embeddings(values, joined("subjects", str), joined("groups", list), joined("attributes", dict))
+    return Embeddings(
+        values,
+        joined("subjects", str),
+        joined("groups", list),
+        joined("attributes", dict),
+        joined("expires_at", type(None)),
+    )
 
 
 def read_batches(
@@ -170,7 +178,9 @@ def _batches(source: Source, layout: Layout) -> Iterator[tuple[Batch, bool]]:
                 )
             roles, names = later, table.names
         yield to_batch(table, roles, layout), roles.may_have_subject
-    if isinstance(table, Table) and (layout.group_columns or layout.attribute_columns):
+    if isinstance(table, Table) and (
+        layout.group_columns or layout.attribute_columns or layout.expires_column
+    ):
         assign_roles(replace(table, may_gain_columns=False), layout)  # Refuses a key that never came.
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from veildex.errors import FormatMismatchError, InputFileError
 from veildex.files.cells import to_subject
 from veildex.files.layout import Batch
+from veildex.files.moments import to_moment
 from veildex.files.records import parse
 from veildex.files.table import Table, batch_rows, record_tables
 from veildex.templates import TemplateFormat, Templates
@@ -40,6 +41,8 @@ class TemplateWriter:
         for name in ("groups", "attributes", "suspended"):
             if (cells := getattr(batch, name)) is not None:
                 fields.append([f', "{name}": {_encode(cell)}' if cell else "" for cell in cells])
+        if batch.expires_at is not None:
+            fields.append([f', "expires_at": "{at.isoformat()}"' if at else "" for at in batch.expires_at])
         self._stream.write("".join("{" + "".join(parts) + "}\n" for parts in zip(*fields, strict=True)))
         self._count += len(batch)
 
@@ -102,6 +105,7 @@ def _batch(table: Table, format: TemplateFormat) -> Batch:
         matrix("hints", format.symbols),
         column("suspended", lambda cell: _typed(cell, bool, "true or false")) or [False] * len(values),
         Table(table.file, (), table.rows).where,
+        expires_at=column("expires_at", to_moment),
     )
 
 

@@ -176,7 +176,7 @@ def _numbering(cells: list[str]) -> list[str] | None:
 
 def _has_heading(cells: list[str], layout: Layout) -> bool:
     """Whether a cell is named by an option, or is a word that we know. Key is also a surname."""
-    options = [layout.subject_column, *layout.group_columns, *layout.attribute_columns]
+    options = [layout.subject_column, layout.expires_column, *layout.group_columns, *layout.attribute_columns]
     if any(is_called(cell, name) for name in options if name and not str(name).isdecimal() for cell in cells):
         return True
     meanings = ["subject"] if layout.details_only else ["subject", "embedding"]

@@ -13,6 +13,7 @@ from veildex.files import cells
 from veildex.files.columns import Roles
 from veildex.files.headings import OUTER
 from veildex.files.layout import Batch, Layout, check_template_bits
+from veildex.files.moments import to_moment
 from veildex.files.table import Table, check_shape
 
 
@@ -26,7 +27,7 @@ def to_batch(table: Table, roles: Roles, layout: Layout) -> Batch:
     places = Table(table.file, table.names, for_each_embedding(table.rows))  # Keeps no cells alive.
     _check_values(values, places, roles.values, layout)
     values, bits = _pack(values, places, layout) if layout.templates else (values, None)
-    subjects = groups = attributes = source = None
+    subjects = groups = attributes = expires_at = source = None
     if roles.subject is not None:
         read = cells.to_subject if layout.labels_required else cells.to_text
         subjects = for_each_embedding(table.convert(roles.subject, read))
@@ -35,7 +36,20 @@ def to_batch(table: Table, roles: Roles, layout: Layout) -> Batch:
         groups = for_each_embedding(_groups(table, roles.groups, layout.group_separator))
     if layout.attribute_columns:
         attributes = for_each_embedding(_attributes(table, roles.attributes))
-    return Batch(values, subjects, groups, attributes, bits, where=places.where, subjects_source=source)
+    if roles.expiry is not None:
+        expires_at = for_each_embedding(table.convert(roles.expiry, to_moment))
+    elif layout.expires_column:  # Its key has not appeared yet.
+        expires_at = [None] * len(values)
+    return Batch(
+        values,
+        subjects,
+        groups,
+        attributes,
+        bits,
+        where=places.where,
+        subjects_source=source,
+        expires_at=expires_at,
+    )
 
 
 def _matrix(table: Table, indices: Sequence[int], layout: Layout) -> tuple[NDArray[Any], list[int] | None]:

@@ -57,6 +57,7 @@ _DETAILS = (
     _columns("--group-column", "group_columns", "A column of groups."),
     click.option("--group-separator", metavar="TEXT", help="What parts several groups in one cell."),
     _columns("--attribute-column", "attribute_columns", "A column to keep as an attribute."),
+    click.option("--expires-column", metavar="COLUMN", help="A column that says when each subject expires."),
 )
 
 
