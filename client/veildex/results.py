@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
+from veildex.moments import Expiry
 from veildex.templates import TemplateFormat, Templates
 
 
@@ -90,6 +91,8 @@ class GalleryInfo:
     templates_by_format: list[int]
     calibration_due: str  # If not empty, why the gallery should be calibrated again.
     kept_strangers: int
+    renewals_from_templates: int  # behind its newest format; their losses add up
+    last_enrolment: int  # Whatever is enrolled later has a higher id.
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,70 @@ class Subject:
     groups: list[str]
     attributes: Mapping[str, str]
     suspended: bool
+    expires_at: datetime | None = None
+    aliases: list[str] = field(default_factory=list)  # the ids that were merged into this one
+    distinct_from: list[str] = field(default_factory=list)  # the ids that are marked as other people
+
+
+class AuditEvent(NamedTuple):
+    """A call that concerned one person."""
+
+    time: datetime
+    method: str
+    token: str
+    peer: str
+    enrolments: list[int]  # of theirs, past or present
+    effects: list[str]  # on those: "deleted", "suspended", "resumed", "regrouped" or "succeeded"
+
+
+@dataclass(frozen=True)
+class SubjectRecord:
+    """All that is held on one person, but for their templates."""
+
+    subject: Subject
+    enrolled_at: dict[int, datetime | None]  # by enrolment id; release 0.1.0 kept no time
+    earlier_enrolments: list[int]  # that a replacement or a renewal has ended
+    history: list[AuditEvent]
+    history_removed_before: str  # If not empty, the day before which the retention has removed the log.
+    members_away: list[str]  # The history lacks the calls that these members of a cluster served.
+
+
+class LikelyRename(NamedTuple):
+    """Somebody who leaves a roster, and somebody who joins it with their face."""
+
+    leaver: str
+    joiner: str
+
+
+ROSTER_KINDS = ("added", "removed", "replaced", "updated", "missing")
+
+
+@dataclass(frozen=True)
+class RosterChanges:
+    """How a gallery differed from a roster. True in an `if` only if a sync has anything to change.
+
+    Each list has up to 512 KiB of ids, and `counts` has its whole length under its name.
+    """
+
+    added: list[str]
+    removed: list[str]
+    replaced: list[str]  # They have other templates.
+    updated: list[str]  # Only their groups, attributes or expiry differ.
+    missing: list[str]  # They are not enrolled, and the roster has no template of them.
+    counts: dict[str, int]
+    likely_renames: list[LikelyRename]
+    max_removed: int
+
+    def __bool__(self) -> bool:
+        return any(count for kind, count in self.counts.items() if kind != "missing")
+
+
+class Adjudication(NamedTuple):
+    """What verdicts changed. One that held already is not counted."""
+
+    merged: int
+    marked: int
+    applicants: list[str]  # the ids that are not enrolled
 
 
 class SuspectedDuplicate(NamedTuple):
@@ -160,7 +227,7 @@ class RestoredGallery:
     suspended: list[str] = field(default_factory=list)
     resumed: list[str] = field(default_factory=list)
     # Undone, since the audit log does not hold what it would take to repeat them:
-    changed: list[str] = field(default_factory=list)  # regrouped, merged, or given other templates
+    changed: list[str] = field(default_factory=list)  # regrouped, merged, renamed, or given other templates
     renewed: bool = False  # The gallery is back under its old key.
     later_threshold: int | None = None
 
@@ -187,6 +254,18 @@ class Rows:
     attributes: Sequence[Mapping[str, str] | None] | None = None
     suspended: Sequence[bool | None] | None = None
     enrolments: Sequence[int] | None = None  # set by `export`, and ignored by `enrol_batches`
+    expires_at: Sequence[Expiry | None] | None = None
+    distinct_from: Sequence[Sequence[str]] | None = None  # set by `export`, on one of two marked subjects
+
+
+@dataclass(frozen=True)
+class Listed:
+    """The rows of a roster that have no templates. Their subjects keep those that they have."""
+
+    subjects: Sequence[str]
+    groups: Sequence[Sequence[str] | None] | None = None
+    attributes: Sequence[Mapping[str, str] | None] | None = None
+    expires_at: Sequence[Expiry | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -196,6 +275,8 @@ class TokenInfo:
     galleries: list[str] | None  # None for all
     probes_per_s: int  # 0 for no limit
     created: str  # as in RFC 3339
+    groups: list[str] | None = None  # None for everybody
+    expires_at: datetime | None = None
 
 
 @dataclass(frozen=True)

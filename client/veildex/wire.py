@@ -9,7 +9,7 @@ import numpy as np
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
-from veildex import limits, results
+from veildex import limits, moments, results
 from veildex.errors import InvalidInputError, LimitError
 from veildex.templates import TemplateFormat, Templates
 from veildex.v1 import cluster_pb2, gallery_pb2, token_pb2, types_pb2
@@ -34,8 +34,13 @@ INFO_FIELDS = (
     "damage",
     "calibration_due",
     "kept_strangers",
+    "renewals_from_templates",
+    "last_enrolment",
 )
 
+_DETAIL_FIELDS = ("groups", "attributes", "suspended", "expires_at", "distinct_from")  # of rows
+
+AnyRows = results.Rows | results.Listed
 M = TypeVar("M", bound=Message)
 
 
@@ -99,7 +104,11 @@ def groups_message(groups: str | Iterable[str] | None) -> types_pb2.Groups | Non
 
 
 def details_message(
-    groups: str | Iterable[str] | None, attributes: Mapping[str, str] | None, suspended: bool | None
+    groups: str | Iterable[str] | None,
+    attributes: Mapping[str, str] | None,
+    suspended: bool | None,
+    expires_at: moments.Expiry | None = None,
+    distinct_from: Sequence[str] | None = None,
 ) -> types_pb2.Details:
     if attributes is not None and not (
         isinstance(attributes, Mapping)
@@ -107,12 +116,19 @@ def details_message(
     ):
         raise InvalidInputError("attributes must map text to text; convert numbers with str()")
     values = None if attributes is None else build(types_pb2.Attributes, values=attributes)
-    return build(types_pb2.Details, groups=groups_message(groups), attributes=values, suspended=suspended)
+    return build(
+        types_pb2.Details,
+        groups=groups_message(groups),
+        attributes=values,
+        suspended=suspended,
+        expires_at=moments.to_seconds(expires_at),
+        distinct_from=distinct_from,
+    )
 
 
-def _details_table(rows: results.Rows, first: int, end: int) -> tuple[list[types_pb2.Details], list[int]]:
+def _details_table(rows: AnyRows, first: int, end: int) -> tuple[list[types_pb2.Details], list[int]]:
     """The distinct details of some rows, and each row's index among them."""
-    columns = [rows.groups, rows.attributes, rows.suspended]
+    columns = [getattr(rows, name, None) for name in _DETAIL_FIELDS]
     if all(column is None for column in columns):
         return [], []
     table: list[types_pb2.Details] = []
@@ -120,12 +136,14 @@ def _details_table(rows: results.Rows, first: int, end: int) -> tuple[list[types
     index_by_key: dict[object, int] = {}
     blank = [None] * (end - first)
     slices = [blank if column is None else column[first:end] for column in columns]
-    for groups, attributes, suspended in zip(*slices, strict=True):
+    for groups, attributes, suspended, expires_at, distinct_from in zip(*slices, strict=True):
         try:  # `len` refuses a generator, which would be empty when read again.
             key = (
                 groups if groups is None or isinstance(groups, str) else (len(groups), *groups),
                 attributes if attributes is None else tuple(attributes.items()),
                 suspended,
+                expires_at,
+                distinct_from and tuple(distinct_from),
             )
             indexes.append(index_by_key.setdefault(key, len(table)))
         except (TypeError, AttributeError):
@@ -133,43 +151,46 @@ def _details_table(rows: results.Rows, first: int, end: int) -> tuple[list[types
                 "groups must be lists of text, and attributes must map text to text"
             ) from None
         if indexes[-1] == len(table):
-            table.append(details_message(groups, attributes, suspended))
+            table.append(details_message(groups, attributes, suspended, expires_at, distinct_from))
     return table, indexes
 
 
-def rows_message(rows: results.Rows, first: int, end: int) -> types_pb2.Rows:
+def rows_message(rows: AnyRows, first: int, end: int) -> types_pb2.Rows:
     subjects = rows.subjects[first:end]
     details, indexes = _details_table(rows, first, end)
+    templates = None
+    if isinstance(rows, results.Rows):
+        bits = rows.templates.bits[first:end].tobytes()
+        templates = types_pb2.Templates(format_id=rows.templates.format.id, bits=bits)
     return build(
         types_pb2.Rows,
         subjects=subjects.tolist() if isinstance(subjects, np.ndarray) else subjects,
-        templates=types_pb2.Templates(
-            format_id=rows.templates.format.id, bits=rows.templates.bits[first:end].tobytes()
-        ),
+        templates=templates,
         details=details,
         detail_indexes=indexes,
     )
 
 
-def _require_value_for_each_row(rows: results.Rows) -> None:
-    for name in ("subjects", "groups", "attributes", "suspended"):
-        column = getattr(rows, name)
+def _row_count(rows: AnyRows) -> int:
+    counted = "templates" if isinstance(rows, results.Rows) else "subjects"
+    count = len(getattr(rows, counted))
+    for name in ("subjects", *_DETAIL_FIELDS):
+        column = getattr(rows, name, None)
         if isinstance(column, str):
             raise InvalidInputError(f"expected {name} as a list with a value for each row, received one text")
-        if column is not None and len(column) != len(rows.templates):
-            raise InvalidInputError(
-                f"received {len(rows.templates):,} templates, but {name} for {len(column):,}"
-            )
+        if column is not None and len(column) != count:
+            raise InvalidInputError(f"received {count:,} {counted}, but {name} for {len(column):,}")
+    return count
 
 
-def rows_messages(rows: results.Rows, spare_row_bytes: int = 0) -> Iterator[types_pb2.Rows]:
+def rows_messages(rows: AnyRows, spare_row_bytes: int = 0) -> Iterator[types_pb2.Rows]:
     """Any number of rows, in messages that leave room for their enrolment ids, and more if asked."""
-    _require_value_for_each_row(rows)
-    usual_row_bytes = rows.templates.format.row_bytes + spare_row_bytes + _USUAL_LABEL_BYTES
-    rows_per_message = PAYLOAD_BYTES_MAX // usual_row_bytes
+    count = _row_count(rows)
+    template_bytes = rows.templates.format.row_bytes if isinstance(rows, results.Rows) else 0
+    rows_per_message = PAYLOAD_BYTES_MAX // (template_bytes + spare_row_bytes + _USUAL_LABEL_BYTES)
     first = 0
-    while first < len(rows.templates):
-        end = min(first + rows_per_message, len(rows.templates))
+    while first < count:
+        end = min(first + rows_per_message, count)
         message = rows_message(rows, first, end)
         spare_bytes = (_ENROLMENT_ID_BYTES_MAX + spare_row_bytes) * (end - first)
         if message.ByteSize() + spare_bytes <= PAYLOAD_BYTES_MAX:
@@ -187,11 +208,18 @@ def rows_from(message: types_pb2.Rows, format: TemplateFormat, enrolments: Seque
     if not message.details:
         return results.Rows(subjects, templates, enrolments=enrolments)
     table = [
-        (list(details.groups.names), dict(details.attributes.values), details.suspended)
+        (
+            list(details.groups.names),
+            dict(details.attributes.values),
+            details.suspended,
+            moments.from_seconds(details.expires_at),
+            list(details.distinct_from),
+        )
         for details in message.details
     ]
-    groups, attributes, suspended = zip(*(table[index] for index in message.detail_indexes), strict=True)
-    return results.Rows(subjects, templates, groups, attributes, suspended, enrolments)
+    columns = zip(*(table[index] for index in message.detail_indexes), strict=True)
+    by_name = dict(zip(_DETAIL_FIELDS, columns, strict=True))
+    return results.Rows(subjects, templates, enrolments=enrolments, **by_name)
 
 
 def candidate_from(message: types_pb2.Candidate) -> results.Candidate:
@@ -238,12 +266,67 @@ def subject_from(message: types_pb2.Subject) -> results.Subject:
         groups=list(message.details.groups.names),
         attributes=dict(message.details.attributes.values),
         suspended=message.details.suspended,
+        expires_at=moments.from_seconds(message.details.expires_at),
+        aliases=list(message.details.aliases),
+        distinct_from=list(message.details.distinct_from),
     )
 
 
+def subject_record_from(message: gallery_pb2.ExportSubjectResponse) -> results.SubjectRecord:
+    """From all the responses, merged."""
+    subject, history = subject_from(message.subject), message.history
+    events = [
+        results.AuditEvent(
+            datetime.fromisoformat(each.time),
+            each.method,
+            each.token,
+            each.peer,
+            list(each.enrolments),
+            list(each.effects),
+        )
+        for each in history.events
+    ]
+    return results.SubjectRecord(
+        subject,
+        enrolled_at=dict(
+            zip(subject.enrolments, map(moments.from_seconds, message.enrolled_at), strict=True)
+        ),
+        earlier_enrolments=sorted(set(history.enrolments) - set(subject.enrolments)),
+        history=events,
+        history_removed_before=history.removed_before,
+        members_away=list(history.members_away),
+    )
+
+
+def roster_changes_from(message: gallery_pb2.SyncResponse) -> results.RosterChanges:
+    by_kind = {kind: getattr(message, kind) for kind in results.ROSTER_KINDS}
+    return results.RosterChanges(
+        **{kind: list(subjects.ids) for kind, subjects in by_kind.items()},
+        counts={kind: subjects.count for kind, subjects in by_kind.items()},
+        likely_renames=[
+            results.LikelyRename(each.subject_a, each.subject_b) for each in message.likely_renames
+        ],
+        max_removed=message.max_removed,
+    )
+
+
+def pair_messages(pairs: Iterable[tuple[str, str]]) -> list[types_pb2.Pair]:
+    listed = list(pairs)
+    if any(isinstance(pair, str) or len(pair) != 2 for pair in listed):
+        raise InvalidInputError("expected a list of pairs of subject ids, such as [('007', '008')]")
+    return [build(types_pb2.Pair, subject_a=first, subject_b=second) for first, second in listed]
+
+
 def token_from(message: token_pb2.Token) -> results.TokenInfo:
-    galleries = list(message.galleries) or None
-    return results.TokenInfo(message.name, message.role, galleries, message.probes_per_s, message.created)
+    return results.TokenInfo(
+        message.name,
+        message.role,
+        list(message.galleries) or None,
+        message.probes_per_s,
+        message.created,
+        list(message.groups) or None,
+        moments.from_seconds(message.expires_at),
+    )
 
 
 def info_from(message: types_pb2.GalleryInfo) -> results.GalleryInfo:

@@ -7,7 +7,7 @@ import resource
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 
 import uvloop
@@ -16,7 +16,10 @@ from pythonjsonlogger.json import JsonFormatter
 
 from veildex.errors import UnavailableError
 from veildex.remote import is_loopback
+from veildex.v1.types_pb2 import AuditHistory
 from veildex_server.engine.engine import Engine
+from veildex_server.engine.values import CallerCheck
+from veildex_server.rpc import history
 from veildex_server.rpc.audit import Audit
 from veildex_server.rpc.guard import Guard
 from veildex_server.rpc.handlers import Handlers
@@ -78,20 +81,24 @@ class Application:
         self._settings, self._certificate = settings, certificate
         self._ticked_at: float | None = None  # while calls are being answered
         self._loop_cpu_s = 0.0
+        log = Audit(settings.audit_folder or settings.data, settings.audit_retention_days)
+        self._audit = parts.enter_context(
+            closing(log)
+        )  # It outlasts the engine, whose last act may be logged.
         self._engine = engine = self._engine_class(
             settings.data,
             threads=settings.threads,
             erasure_deadline_s=settings.erasure_deadline_s,
             scrub_interval_s=settings.scrub_interval_s,
+            on_expiry=log.record_expiry,
         )
         parts.callback(engine.close)
         for gallery in engine.figures().galleries:
             if gallery.damaged:
                 _log.error("gallery %r is refused: %s", gallery.name, engine.describe(gallery.name).damage)
-        self._audit = parts.enter_context(closing(Audit(settings.audit_folder or settings.data)))
         self._audit.open()
         self._metrics = metrics = Metrics(engine)
-        service, tokens = Service(engine), self._open_tokens()
+        service, tokens = Service(engine, self._read_history), self._open_tokens()
         service.on_answers, service.on_decision = metrics.observe_answers, metrics.observe_decision
         self._services = {"GalleryService": service, "TokenService": tokens, "ClusterService": NoCluster()}
         self._guard = Guard(settings, engine, tokens, self._audit, metrics)
@@ -111,6 +118,9 @@ class Application:
 
     def _open_tokens(self) -> Tokens:
         return Tokens(self._settings.data)
+
+    def _read_history(self, enrolments: Sequence[int], check_caller: CallerCheck) -> AuditHistory:
+        return history.read(self._audit, enrolments, check_caller)
 
     def _make_server(self) -> Server:
         settings, guard = self._settings, self._guard
@@ -150,6 +160,7 @@ class Application:
 
     def _do_chores(self) -> None:
         self._audit.sync()
+        self._audit.apply_retention()
         self._metrics.forget_dropped()
         if self._certificate:
             self._certificate.refresh()

@@ -5,7 +5,7 @@ import os
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from veildex.errors import InvalidInputError, UnavailableError
 from veildex.results import Restoration
 from veildex_server.engine.engine import Engine
 from veildex_server.engine.restoration import Restore
-from veildex_server.rpc import replay, tokens
+from veildex_server.rpc import history, replay, tokens
 from veildex_server.rpc.audit import Audit
 from veildex_server.rpc.caller import Caller
 from veildex_server.rpc.policy import POLICIES
@@ -32,8 +32,9 @@ class EmbeddedTransport:
     """Whoever can open the folder can do everything, so there are no tokens. Only writes are audited."""
 
     def __init__(self, folder: Path, threads: int | None) -> None:
-        self.engine = Engine(folder, threads=threads)
-        self._service, self._audit = Service(self.engine), Audit(folder)
+        self._audit = Audit(folder)
+        self.engine = Engine(folder, threads=threads, on_expiry=self._audit.record_expiry)
+        self._service = Service(self.engine, partial(history.read, self._audit))
         self._reader = Caller(self._check)
         self._process: int | None = os.getpid()  # None once closed
         atexit.register(self.close)  # What was deleted is erased even if the program forgets to close.
@@ -86,25 +87,25 @@ class EmbeddedTransport:
         if self._process == os.getpid():
             self._process = None
             atexit.unregister(self.close)
-            with closing(self.engine), closing(self._audit):
+            with closing(self._audit), closing(self.engine):
                 self.engine.recalibrate(lambda: None)  # A short program would never get to it.
 
 
 def restore(backup: Path, folder: Path, audit_folders: Sequence[Path]) -> Restoration:
     source = Restore(backup)
-    history = replay.read(audit_folders, source.made_at, source.gallery_ids)
+    later = replay.read(audit_folders, source.made_at, source.gallery_ids)
 
     def keep_revoked() -> None:
-        if history.revoked:
-            tokens.keep_revoked(folder, history.revoked)
+        if later.revoked:
+            tokens.keep_revoked(folder, later.revoked)
 
-    galleries = source.fill(folder, history.galleries, keep_revoked)
-    if history.writes:
+    galleries = source.fill(folder, later.galleries, keep_revoked)
+    if later.writes:
         Engine(folder, threads=1).close()  # which erases what was deleted again
     return Restoration(
         made_at=None if source.made_at is None else datetime.fromtimestamp(source.made_at, UTC),
         galleries=galleries,
         missing=source.missing,
-        later_writes=history.writes if audit_folders else None,
-        revoked_tokens=sorted(set(history.revoked.values())),
+        later_writes=later.writes if audit_folders else None,
+        revoked_tokens=sorted(set(later.revoked.values())),
     )

@@ -2,13 +2,16 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
+from veildex.v1.types_pb2 import AuditHistory
 from veildex_server.app import Application
 from veildex_server.cluster.follower import Follower
 from veildex_server.cluster.member import Member
 from veildex_server.cluster.peers import Peers
 from veildex_server.engine.replica import TOKENS_FILE_NAME, ReplicaEngine
+from veildex_server.engine.values import CallerCheck
 from veildex_server.rpc import membership, replication, tokens
 from veildex_server.rpc.routing import MemberHandlers, Router
 from veildex_server.rpc.server import Server
@@ -29,6 +32,7 @@ class MemberApplication(Application):
         super().__init__(settings, certificate, parts)
         member = Member(self._cluster, self._engine, self._peers, self._tokens.of_founder)
         self._member = parts.enter_context(closing(member))
+        self._replication = replication.Replication(member, self._engine, self._peers, self._audit)
         self._router = Router(member, self._peers, self._cluster.stale_reads_s)
         self._services["ClusterService"] = membership.ClusterService(member)
         membership.watch(member, self._metrics)
@@ -37,15 +41,16 @@ class MemberApplication(Application):
         self._tokens = tokens.ReplicatedTokens(self._engine)
         return self._tokens
 
+    def _read_history(self, enrolments: Sequence[int], check_caller: CallerCheck) -> AuditHistory:
+        return self._replication.read_history(enrolments, check_caller)
+
     def _make_server(self) -> Server:
         settings, guard, engine = self._settings, self._guard, self._engine
         handlers = MemberHandlers(
             self._router, settings, engine, guard, self._metrics, self._searches, self._lanes
         )
         server = Server(settings.listen, self._certificate, self._services, guard, handlers)
-        server.add_service(
-            replication.NAME, replication.Replication(self._member, engine, self._peers).handlers()
-        )
+        server.add_service(replication.NAME, self._replication.handlers())
         return server
 
     def _is_serving(self) -> bool:

@@ -46,6 +46,7 @@ class Settings:
     tls_key: Path | None
     tls_client_ca: Path | None
     audit_folder: Path | None
+    audit_retention_days: int | None
     threads: int | None
     search_queue: int
     streams_max: int

@@ -52,8 +52,8 @@ def mates_at(random, protector, faces, threshold, away=None):
 
 def block_of(folder, templates, number=1, pattern_bits=2):
     """With trees, which `number` seeds. Each template's subject and enrolment id are its row from 1."""
-    ids, blank = np.arange(1, len(templates) + 1), Texts.blank(len(templates))
-    rows = StoredRows(to_words(templates.bits), None, ids, Texts.of(list(map(str, ids))), blank, blank, blank)
+    ids = np.arange(1, len(templates) + 1)
+    rows = StoredRows(to_words(templates.bits), None, ids, Texts.of(list(map(str, ids))), {})
     return blocks.write(folder, number, [rows], templates.format, pattern_bits, True)
 
 

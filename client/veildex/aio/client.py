@@ -6,10 +6,11 @@ import os
 from collections.abc import Iterable
 from typing import Self
 
-from veildex import wire
+from veildex import moments, wire
 from veildex.aio.draining import drain
 from veildex.aio.gallery import Gallery
 from veildex.calls import AsyncTransport, Call, new_request_id
+from veildex.errors import InvalidInputError
 from veildex.output import private_file
 from veildex.results import Member, TokenInfo
 from veildex.templates import TemplateFormat
@@ -119,20 +120,28 @@ class Client:
         role: str,
         *,
         galleries: str | Iterable[str] | None = None,
+        groups: str | Iterable[str] | None = None,
         probes_per_s: int | None = None,
+        expires_at: moments.Expiry | None = None,
     ) -> str:
         """Make a token and return its secret, which cannot be shown again.
 
-        `role` is "identify", "search", "enrol" or "admin". Without `galleries` it may use them all.
-        `probes_per_s` is 1,000 by default, and for "admin" 0, which is no limit.
+        `role` is "identify", "search", "enrol", "backup" or "admin". Without `galleries` it may use them all.
+        With `groups`, the first two roles find only subjects in one of those. `probes_per_s` is 1,000 by
+        default, and for "admin" 0, which is no limit.
         """
+        group_filter = wire.groups_message(groups)
+        if group_filter is not None and not group_filter.names:
+            raise InvalidInputError("a token for no groups would find nobody; name one, or leave groups out")
         token = wire.build(
             token_pb2.Token,
             name=name,
             role=role,
             all_galleries=galleries is None,
             galleries=[galleries] if isinstance(galleries, str) else galleries,
+            groups=group_filter.names if group_filter else None,
             probes_per_s=probes_per_s,
+            expires_at=moments.to_seconds(expires_at) or None,
         )
         response = await self._transport.call(Call("CreateToken", token_pb2.CreateTokenRequest(token=token)))
         return str(response.secret)

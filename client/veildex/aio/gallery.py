@@ -15,18 +15,23 @@ from veildex.calls import AsyncTransport, Call, Resumable, new_request_id
 from veildex.errors import CalibrationError, FormatMismatchError, InvalidInputError
 from veildex.files import Batch
 from veildex.keyring import Capture
+from veildex.moments import Expiry
 from veildex.operations import calibrating, enrolling, probing, searching
-from veildex.operations.enrolling import Attributes, Groups
+from veildex.operations.enrolling import Attributes, Expiries, Groups
 from veildex.operations.probing import Probe
 from veildex.output import private_file
 from veildex.results import (
+    Adjudication,
     Admission,
     Calibration,
     GalleryInfo,
     Identification,
+    Listed,
+    RosterChanges,
     Rows,
     SearchResult,
     Subject,
+    SubjectRecord,
     ThresholdChange,
     Verification,
 )
@@ -134,13 +139,29 @@ class Gallery:
             "SearchStream", pb.SearchStreamRequest, query, probes, wire.search_result_from
         )
 
-    async def verify(self, subject: str, probe: Probe, *, threshold: int | None = None) -> Verification:
-        """Decide whether one probe is the named subject. `threshold` stands in for the gallery's."""
+    async def verify(
+        self,
+        subject: str,
+        probe: Probe,
+        *,
+        threshold: int | None = None,
+        groups: str | Iterable[str] | None = None,
+    ) -> Verification:
+        """Decide whether one probe is the named subject.
+
+        `threshold` stands in for the gallery's. A subject who is in none of the `groups` counts as unknown.
+        """
+        group_filter = wire.groups_message(groups)
 
         async def attempt(by_format: Sequence[Templates]) -> Any:
             probes = [wire.templates_message(templates) for templates in by_format]
             request = wire.build(
-                pb.VerifyRequest, gallery=self.name, subject=subject, probes=probes, threshold=threshold
+                pb.VerifyRequest,
+                gallery=self.name,
+                subject=subject,
+                probes=probes,
+                threshold=threshold,
+                groups=group_filter,
             )
             return await self._transport.call(Call("Verify", request))
 
@@ -209,6 +230,7 @@ class Gallery:
         *,
         groups: Groups = None,
         attributes: Attributes = None,
+        expires_at: Expiries = None,
         replace: bool = False,
         keep_groups: bool = False,
         force: bool = False,
@@ -216,10 +238,11 @@ class Gallery:
     ) -> list[int]:
         """Enrol all the templates or none, and return their enrolment ids.
 
-        `subjects`, `groups` and `attributes` each take one value for all rows, or a list with one for each.
-        Groups and attributes replace the subject's own, and are kept where left out; with `keep_groups`, the
-        groups join the subject's own. With `replace`, the subjects' other templates are deleted. Sending a
-        `request_id` again changes nothing.
+        `subjects`, `groups`, `attributes` and `expires_at` each take one value for all rows, or a list with
+        one for each. The last three replace the subject's own, and are kept where left out; with
+        `keep_groups`, the groups join the subject's own. At `expires_at` a subject stops matching, and is
+        erased. With `replace`, the subjects' other templates are deleted. Sending a `request_id` again
+        changes nothing.
 
         Without `force` it raises `UnsafeChangeError` if replacements are of other people than their labels
         say, or if a gallery's first people show that its threshold would admit strangers.
@@ -228,7 +251,9 @@ class Gallery:
         header = self._write_request(
             pb.EnrolRequest, request_id, mode=mode, keep_groups=keep_groups, force=force
         )
-        return await self._enrol(header, enrolling.Labels(subjects, groups, attributes), templates)
+        return await self._enrol(
+            header, enrolling.Labels(subjects, groups, attributes, expires_at), templates
+        )
 
     async def enrol_batches(
         self,
@@ -274,20 +299,27 @@ class Gallery:
         *,
         groups: str | Iterable[str] | None = None,
         attributes: Mapping[str, str] | None = None,
+        expires_at: Expiry | None = None,
         force: bool = False,
         request_id: str | None = None,
     ) -> Admission:
         """Enrol a subject unless their id is taken or one of their templates matches somebody, atomically.
 
-        The search is exact and includes suspended subjects. During a renewal, pass both formats.
-        The keywords are as for `enrol`.
+        The search is exact, and includes suspended subjects but not those marked as other people. During a
+        renewal, pass both formats. The keywords are as for `enrol`.
         """
         if not isinstance(subject, str):
             raise InvalidInputError("expected one subject id; use enrol_if_new_many for several")
         if groups is not None and not isinstance(groups, str):
             groups = set(groups)  # A list could be taken for a group for each template.
         admissions = await self.enrol_if_new_many(
-            subject, templates, groups=groups, attributes=attributes, force=force, request_id=request_id
+            subject,
+            templates,
+            groups=groups,
+            attributes=attributes,
+            expires_at=expires_at,
+            force=force,
+            request_id=request_id,
         )
         if not admissions:
             raise InvalidInputError("expected at least one template, received none")
@@ -300,11 +332,12 @@ class Gallery:
         *,
         groups: Groups = None,
         attributes: Attributes = None,
+        expires_at: Expiries = None,
         force: bool = False,
         request_id: str | None = None,
     ) -> list[Admission]:
         """`enrol_if_new` for each distinct subject, in order, as if one after another."""
-        labels = enrolling.Labels(subjects, groups, attributes)
+        labels = enrolling.Labels(subjects, groups, attributes, expires_at)
         batch_id = request_id or new_request_id()
         admissions: list[Admission] = []
 
@@ -334,12 +367,73 @@ class Gallery:
         response = await self._transport.call(call)
         return int(response.deleted)
 
-    async def _enrol(self, header: pb.EnrolRequest, labels: enrolling.Labels, templates: Probe) -> list[int]:
-        checks_labels = header.mode != pb.ENROL_MODE_UNSPECIFIED and not header.force
+    async def sync(
+        self,
+        subjects: Iterable[str],
+        templates: Probe | None = None,
+        *,
+        groups: Groups = None,
+        attributes: Attributes = None,
+        expires_at: Expiries = None,
+        max_removed: int | None = None,
+        dry_run: bool = False,
+        force: bool = False,
+        request_id: str | None = None,
+    ) -> RosterChanges:
+        """Make the gallery equal a roster, in one commit, and return the difference.
+
+        Subjects whom it does not list, or whose expiry has passed, are deleted. Those who are listed get just
+        the templates and details that are given, as in `enrol`, and keep the rest and any suspension.
+
+        It raises `UnsafeChangeError` rather than delete more than `max_removed` subjects: by default a tenth,
+        or ten if that is more. A `dry_run` changes nothing. `force` is as for `enrol`.
+        """
+        labels = enrolling.Labels(subjects, groups, attributes, expires_at)
+
+        async def attempt(by_format: Sequence[Templates]) -> RosterChanges:
+            rows = labels.rows((await self._newest_and_older(by_format))[0]) if by_format else labels.listed()
+            return await self.sync_batches(
+                [rows], max_removed=max_removed, dry_run=dry_run, force=force, request_id=request_id
+            )
+
+        if templates is None:
+            return await attempt([])
+        return await self._with_templates(templates, attempt, probing.newest_format)
+
+    async def sync_batches(
+        self,
+        roster: Iterable[Rows | Listed],
+        *,
+        max_removed: int | None = None,
+        dry_run: bool = False,
+        force: bool = False,
+        request_id: str | None = None,
+    ) -> RosterChanges:
+        """`sync` for a roster in parts, some of which may have no templates.
+
+        If `roster` raises, nothing is changed. Unless it is a list it is read once, as in `enrol_batches`.
+        """
+        header = self._write_request(
+            pb.SyncRequest, request_id, max_removed=max_removed, dry_run=dry_run, force=force
+        )
+        requests = enrolling.sync_requests(header, roster)
+        if isinstance(roster, Sequence):
+            requests = Resumable(lambda: enrolling.sync_requests(header, roster))
+        await self._refresh_formats()
+        return wire.roster_changes_from(await self._transport.call(Call("Sync", requests, lengthy=True)))
+
+    async def _enrol(
+        self,
+        header: pb.EnrolRequest,
+        labels: enrolling.Labels,
+        templates: Probe,
+        from_enrolments: Sequence[int] = (),
+    ) -> list[int]:
+        checks_labels = header.mode != pb.ENROL_MODE_UNSPECIFIED and not (header.force or from_enrolments)
 
         async def attempt(by_format: Sequence[Templates]) -> list[int]:
             newest, older = await self._newest_and_older(by_format)
-            part = enrolling.Part(labels.rows(newest), older if checks_labels else ())
+            part = enrolling.Part(labels.rows(newest), older if checks_labels else (), from_enrolments)
             return await self._send_enrolment(header, part)
 
         wanted = probing.formats_of_newest_model if checks_labels else probing.newest_format
@@ -367,10 +461,17 @@ class Gallery:
     # Subjects
 
     async def subject(self, subject: str) -> Subject:
-        """One subject's enrolment ids, groups, attributes and suspension."""
+        """One subject's enrolment ids and details."""
         request = wire.build(pb.GetSubjectRequest, gallery=self.name, subject=subject)
         response = await self._transport.call(Call("GetSubject", request))
         return wire.subject_from(response.subject)
+
+    async def export_subject(self, subject: str) -> SubjectRecord:
+        """All that is held on one person: details, enrolment times, and what the audit log has about them."""
+        request = wire.build(pb.ExportSubjectRequest, gallery=self.name, subject=subject)
+        merged = pb.ExportSubjectResponse()
+        await drain(self._transport, Call("ExportSubject", request, merged.MergeFrom, lengthy=True))
+        return wire.subject_record_from(merged)
 
     async def subjects(
         self, *, after: str = "", limit: int | None = None, groups: str | Iterable[str] | None = None
@@ -387,10 +488,12 @@ class Gallery:
         *,
         groups: str | Iterable[str] | None = None,
         attributes: Mapping[str, str] | None = None,
+        expires_at: Expiry | None = None,
         request_id: str | None = None,
     ) -> None:
-        """Replace a subject's groups, their attributes, or both."""
-        await self._update_subject(subject, wire.details_message(groups, attributes, None), request_id)
+        """Replace those of a subject's details that are given. An expiry of "never" lifts theirs."""
+        details = wire.details_message(groups, attributes, None, expires_at)
+        await self._update_subject(subject, details, request_id)
 
     async def suspend(self, subject: str, *, request_id: str | None = None) -> None:
         """Stop a subject from matching, but keep their templates. They still prevent `enrol_if_new`."""
@@ -400,8 +503,46 @@ class Gallery:
         """End a suspension."""
         await self._update_subject(subject, types_pb2.Details(suspended=False), request_id)
 
+    async def rename(self, subject: str, *, to: str, request_id: str | None = None) -> None:
+        """Change a subject's id. Everything else stays, and the old id is erased."""
+        request = self._write_request(pb.RenameSubjectRequest, request_id, subject=subject, to=to)
+        await self._transport.call(Call("RenameSubject", request))
+
+    async def mark_distinct(self, subject_a: str, subject_b: str, *, request_id: str | None = None) -> None:
+        """Record that two are different people, so that `dedupe` and `enrol_if_new` pass over the pair.
+
+        One of them may be an applicant whom `enrol_if_new` has refused.
+        """
+        await self.adjudicate(different=[(subject_a, subject_b)], request_id=request_id)
+
+    async def adjudicate(
+        self,
+        *,
+        same: Iterable[tuple[str, str]] = (),
+        different: Iterable[tuple[str, str]] = (),
+        dry_run: bool = False,
+        request_id: str | None = None,
+    ) -> Adjudication:
+        """Merge the second of each pair in `same` into the first, and mark those in `different`: all or none.
+
+        An applicant who is the same as a subject becomes their alias. A `dry_run` changes nothing.
+        """
+        request = self._write_request(
+            pb.AdjudicateRequest,
+            request_id,
+            same=wire.pair_messages(same),
+            different=wire.pair_messages(different),
+            dry_run=dry_run,
+        )
+        lengthy = len(request.same) + len(request.different) > enrolling.PROMPT_ROWS_MAX
+        response = await self._transport.call(Call("Adjudicate", request, lengthy=lengthy))
+        return Adjudication(response.merged, response.marked, list(response.applicants))
+
     async def merge(self, subject: str, *, into: str, request_id: str | None = None) -> None:
-        """Give all of `subject`'s templates to `into`, with their groups, suspension and other attributes."""
+        """Give all of `subject`'s templates to `into`, with their groups, suspension and other attributes.
+
+        Their id stays as an alias: what is enrolled under it later goes to `into`.
+        """
         request = self._write_request(pb.MergeSubjectsRequest, request_id, subject=subject, into=into)
         await self._transport.call(Call("MergeSubjects", request))
 
@@ -520,6 +661,7 @@ class Gallery:
         subjects: str | Iterable[str],
         templates: Probe,
         *,
+        from_enrolments: Sequence[int] = (),
         force: bool = False,
         dry_run: bool = False,
         request_id: str | None = None,
@@ -530,11 +672,14 @@ class Gallery:
         say. Given both formats, as by a `KeyRing` with both keys, it checks each row against its subject.
         Otherwise it checks who resembles whom, which takes some dozens of subjects in one call. A `dry_run`
         only checks.
+
+        `from_enrolments` says which stored template each of these was made from, if not from a face. It
+        raises `EnrolmentNotFoundError` unless those are still just what the subjects have of the old format.
         """
         header = self._write_request(
             pb.EnrolRequest, request_id, mode=pb.ENROL_MODE_RENEW, force=force, dry_run=dry_run
         )
-        return await self._enrol(header, enrolling.Labels(subjects), templates)
+        return await self._enrol(header, enrolling.Labels(subjects), templates, list(from_enrolments))
 
     async def pending_renewal(self, *, after: str = "", limit: int | None = None) -> list[str]:
         """The subjects who still have a template of the old format. Pages as in `subjects`."""
@@ -558,11 +703,16 @@ class Gallery:
 
     # Export
 
-    async def export_rows(self, receive: Callable[[Rows], object]) -> TemplateFormat:
+    async def export_rows(
+        self, receive: Callable[[Rows], object], *, subjects: Sequence[str] | None = None
+    ) -> TemplateFormat:
         """Pass the live rows, as they were at one moment, to `receive` in batches. Returns their format.
 
         No row is passed twice, so a restart of the server in the middle raises `UnavailableError`.
+        With up to 10,000 `subjects` it passes only theirs, and during a renewal those of the old format.
         """
+        if subjects is not None and (isinstance(subjects, str) or not len(subjects)):
+            raise InvalidInputError("expected a list of one or more subjects, or None for all")
         formats: list[TemplateFormat] = []
 
         def pass_on(response: pb.ExportResponse) -> None:
@@ -571,7 +721,7 @@ class Gallery:
             else:
                 receive(wire.rows_from(response.rows, formats[0], response.enrolments[:]))
 
-        request = wire.build(pb.ExportRequest, gallery=self.name)
+        request = wire.build(pb.ExportRequest, gallery=self.name, subjects=subjects)
         await drain(self._transport, Call("Export", request, pass_on, lengthy=True))
         return formats[0]
 

@@ -1,29 +1,36 @@
-"""The requests that enrol, renew and delete, cut to the size of a message."""
+"""The requests that enrol, renew, sync and delete, cut to the size of a message."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from typing import Any, NamedTuple
 
-from veildex import limits, names, wire
+from veildex import limits, moments, names, wire
 from veildex.errors import InvalidInputError
-from veildex.results import Rows
+from veildex.moments import Expiry
+from veildex.results import Listed, Rows
 from veildex.templates import Templates
 from veildex.v1 import gallery_pb2 as pb
 
 Groups = str | Iterable[str] | Sequence[Sequence[str] | None] | None
 Attributes = Mapping[str, str] | Sequence[Mapping[str, str] | None] | None
+Expiries = Expiry | Sequence[Expiry | None] | None
 PROMPT_ROWS_MAX = 10_000  # A larger enrolment or deletion has no deadline.
 
 
 class Labels:
-    """A caller's subjects, groups and attributes, each given once for all rows or as a value for each."""
+    """A caller's subjects and details, each given once for all rows or as a value for each."""
 
     def __init__(
-        self, subjects: str | Iterable[str], groups: Groups = None, attributes: Attributes = None
+        self,
+        subjects: str | Iterable[str],
+        groups: Groups = None,
+        attributes: Attributes = None,
+        expires_at: Expiries = None,
     ) -> None:
         self._subjects = _rereadable(subjects)
         self._groups = _rereadable(groups)
         self._attributes = _rereadable(attributes)
+        self._expires_at = _rereadable(expires_at)
 
     def rows(self, templates: Templates) -> Rows:
         count = len(templates)
@@ -31,7 +38,18 @@ class Labels:
             _subjects_by_row(self._subjects, count),
             templates,
             _groups_by_row(self._groups, count),
-            _attributes_by_row(self._attributes, count),
+            _values_by_row(self._attributes, count),
+            expires_at=_values_by_row(self._expires_at, count),
+        )
+
+    def listed(self) -> Listed:
+        """Without templates."""
+        subjects = _subjects_by_row(self._subjects, 1)
+        return Listed(
+            subjects,
+            _groups_by_row(self._groups, len(subjects)),
+            _values_by_row(self._attributes, len(subjects)),
+            _values_by_row(self._expires_at, len(subjects)),
         )
 
 
@@ -72,10 +90,10 @@ def _groups_by_row(groups: Any, count: int) -> list[Any] | None:
     return [distinct] * count
 
 
-def _attributes_by_row(attributes: Any, count: int) -> list[Any] | None:
-    if attributes is None:
+def _values_by_row(values: Any, count: int) -> list[Any] | None:
+    if values is None:
         return None
-    return list(attributes) if isinstance(attributes, list | tuple) else [attributes] * count
+    return list(values) if isinstance(values, list | tuple) else [values] * count
 
 
 class Part(NamedTuple):
@@ -83,6 +101,7 @@ class Part(NamedTuple):
 
     rows: Rows
     old_templates: Sequence[Templates] = ()  # during a renewal, the same captures in the old format
+    from_enrolments: Sequence[int] = ()  # for a renewal from templates, what each row was made from
 
 
 def enrol_requests(header: pb.EnrolRequest, parts: Iterable[Part]) -> Iterator[pb.EnrolRequest]:
@@ -90,7 +109,7 @@ def enrol_requests(header: pb.EnrolRequest, parts: Iterable[Part]) -> Iterator[p
     request = pb.EnrolRequest()
     request.CopyFrom(header)
     total_rows = 0
-    for rows, old_templates in parts:
+    for rows, old_templates, from_enrolments in parts:
         old_row_bytes = sum(old.format.row_bytes for old in old_templates)
         first = 0
         for message in wire.rows_messages(rows, old_row_bytes):
@@ -100,10 +119,22 @@ def enrol_requests(header: pb.EnrolRequest, parts: Iterable[Part]) -> Iterator[p
             end = first + len(message.subjects)
             request.rows.CopyFrom(message)
             request.old_templates.extend(wire.templates_message(old[first:end]) for old in old_templates)
+            if from_enrolments:
+                request.MergeFrom(wire.build(pb.EnrolRequest, from_enrolments=from_enrolments[first:end]))
             total_rows += end - first
             first = end
     request.total_rows = total_rows
     yield request
+
+
+def sync_requests(header: pb.SyncRequest, roster: Iterable[Rows | Listed]) -> Iterator[pb.SyncRequest]:
+    yield header
+    total_rows = 0
+    for batch in roster:
+        for message in wire.rows_messages(batch):
+            total_rows += len(message.subjects)
+            yield pb.SyncRequest(rows=message)
+    yield pb.SyncRequest(total_rows=total_rows)
 
 
 def if_new_requests(
@@ -133,6 +164,7 @@ def _row_numbers_by_subject(rows: Rows) -> list[list[int]]:
         for details in message.details:
             names.groups(details.groups.names)
             names.attributes(details.attributes.values)
+            moments.checked(details.expires_at)
     by_subject: dict[str, list[int]] = {}
     for row, subject in enumerate(subjects):
         by_subject.setdefault(names.subject(subject, row), []).append(row)
@@ -145,6 +177,7 @@ def _select(rows: Rows, chosen: list[int]) -> Rows:
         rows.templates[chosen],
         None if rows.groups is None else [rows.groups[row] for row in chosen],
         None if rows.attributes is None else [rows.attributes[row] for row in chosen],
+        expires_at=None if rows.expires_at is None else [rows.expires_at[row] for row in chosen],
     )
 
 

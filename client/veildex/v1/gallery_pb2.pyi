@@ -101,7 +101,7 @@ class DropGalleryResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class EnrolRequest(_message.Message):
-    __slots__ = ("gallery", "mode", "request_id", "rows", "total_rows", "old_templates", "keep_groups", "force", "dry_run")
+    __slots__ = ("gallery", "mode", "request_id", "rows", "total_rows", "old_templates", "keep_groups", "force", "dry_run", "from_enrolments")
     GALLERY_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +111,7 @@ class EnrolRequest(_message.Message):
     KEEP_GROUPS_FIELD_NUMBER: _ClassVar[int]
     FORCE_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    FROM_ENROLMENTS_FIELD_NUMBER: _ClassVar[int]
     gallery: str
     mode: EnrolMode
     request_id: str
@@ -120,7 +121,8 @@ class EnrolRequest(_message.Message):
     keep_groups: bool
     force: bool
     dry_run: bool
-    def __init__(self, gallery: _Optional[str] = ..., mode: _Optional[_Union[EnrolMode, str]] = ..., request_id: _Optional[str] = ..., rows: _Optional[_Union[_types_pb2.Rows, _Mapping]] = ..., total_rows: _Optional[int] = ..., old_templates: _Optional[_Iterable[_Union[_types_pb2.Templates, _Mapping]]] = ..., keep_groups: bool = ..., force: bool = ..., dry_run: bool = ...) -> None: ...
+    from_enrolments: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, gallery: _Optional[str] = ..., mode: _Optional[_Union[EnrolMode, str]] = ..., request_id: _Optional[str] = ..., rows: _Optional[_Union[_types_pb2.Rows, _Mapping]] = ..., total_rows: _Optional[int] = ..., old_templates: _Optional[_Iterable[_Union[_types_pb2.Templates, _Mapping]]] = ..., keep_groups: bool = ..., force: bool = ..., dry_run: bool = ..., from_enrolments: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class EnrolResponse(_message.Message):
     __slots__ = ("enrolments",)
@@ -180,6 +182,49 @@ class DeleteSubjectsResponse(_message.Message):
     deleted: int
     def __init__(self, deleted: _Optional[int] = ...) -> None: ...
 
+class SyncRequest(_message.Message):
+    __slots__ = ("gallery", "request_id", "rows", "total_rows", "max_removed", "force", "dry_run")
+    GALLERY_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MAX_REMOVED_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    gallery: str
+    request_id: str
+    rows: _types_pb2.Rows
+    total_rows: int
+    max_removed: int
+    force: bool
+    dry_run: bool
+    def __init__(self, gallery: _Optional[str] = ..., request_id: _Optional[str] = ..., rows: _Optional[_Union[_types_pb2.Rows, _Mapping]] = ..., total_rows: _Optional[int] = ..., max_removed: _Optional[int] = ..., force: bool = ..., dry_run: bool = ...) -> None: ...
+
+class SyncResponse(_message.Message):
+    __slots__ = ("added", "removed", "replaced", "updated", "missing", "likely_renames", "max_removed")
+    class Subjects(_message.Message):
+        __slots__ = ("count", "ids")
+        COUNT_FIELD_NUMBER: _ClassVar[int]
+        IDS_FIELD_NUMBER: _ClassVar[int]
+        count: int
+        ids: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, count: _Optional[int] = ..., ids: _Optional[_Iterable[str]] = ...) -> None: ...
+    ADDED_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_FIELD_NUMBER: _ClassVar[int]
+    UPDATED_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    LIKELY_RENAMES_FIELD_NUMBER: _ClassVar[int]
+    MAX_REMOVED_FIELD_NUMBER: _ClassVar[int]
+    added: SyncResponse.Subjects
+    removed: SyncResponse.Subjects
+    replaced: SyncResponse.Subjects
+    updated: SyncResponse.Subjects
+    missing: SyncResponse.Subjects
+    likely_renames: _containers.RepeatedCompositeFieldContainer[_types_pb2.Pair]
+    max_removed: int
+    def __init__(self, added: _Optional[_Union[SyncResponse.Subjects, _Mapping]] = ..., removed: _Optional[_Union[SyncResponse.Subjects, _Mapping]] = ..., replaced: _Optional[_Union[SyncResponse.Subjects, _Mapping]] = ..., updated: _Optional[_Union[SyncResponse.Subjects, _Mapping]] = ..., missing: _Optional[_Union[SyncResponse.Subjects, _Mapping]] = ..., likely_renames: _Optional[_Iterable[_Union[_types_pb2.Pair, _Mapping]]] = ..., max_removed: _Optional[int] = ...) -> None: ...
+
 class IdentifyRequest(_message.Message):
     __slots__ = ("query",)
     QUERY_FIELD_NUMBER: _ClassVar[int]
@@ -229,16 +274,18 @@ class SearchStreamResponse(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[_types_pb2.Result, _Mapping]]] = ...) -> None: ...
 
 class VerifyRequest(_message.Message):
-    __slots__ = ("gallery", "subject", "probes", "threshold")
+    __slots__ = ("gallery", "subject", "probes", "threshold", "groups")
     GALLERY_FIELD_NUMBER: _ClassVar[int]
     SUBJECT_FIELD_NUMBER: _ClassVar[int]
     PROBES_FIELD_NUMBER: _ClassVar[int]
     THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
     gallery: str
     subject: str
     probes: _containers.RepeatedCompositeFieldContainer[_types_pb2.Templates]
     threshold: int
-    def __init__(self, gallery: _Optional[str] = ..., subject: _Optional[str] = ..., probes: _Optional[_Iterable[_Union[_types_pb2.Templates, _Mapping]]] = ..., threshold: _Optional[int] = ...) -> None: ...
+    groups: _types_pb2.Groups
+    def __init__(self, gallery: _Optional[str] = ..., subject: _Optional[str] = ..., probes: _Optional[_Iterable[_Union[_types_pb2.Templates, _Mapping]]] = ..., threshold: _Optional[int] = ..., groups: _Optional[_Union[_types_pb2.Groups, _Mapping]] = ...) -> None: ...
 
 class VerifyResponse(_message.Message):
     __slots__ = ("match", "distance", "suspended")
@@ -251,6 +298,22 @@ class VerifyResponse(_message.Message):
     def __init__(self, match: _Optional[_Union[_types_pb2.Candidate, _Mapping]] = ..., distance: _Optional[int] = ..., suspended: bool = ...) -> None: ...
 
 class GetSubjectRequest(_message.Message):
+    __slots__ = ("gallery", "subject", "groups")
+    GALLERY_FIELD_NUMBER: _ClassVar[int]
+    SUBJECT_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    gallery: str
+    subject: str
+    groups: _types_pb2.Groups
+    def __init__(self, gallery: _Optional[str] = ..., subject: _Optional[str] = ..., groups: _Optional[_Union[_types_pb2.Groups, _Mapping]] = ...) -> None: ...
+
+class GetSubjectResponse(_message.Message):
+    __slots__ = ("subject",)
+    SUBJECT_FIELD_NUMBER: _ClassVar[int]
+    subject: _types_pb2.Subject
+    def __init__(self, subject: _Optional[_Union[_types_pb2.Subject, _Mapping]] = ...) -> None: ...
+
+class ExportSubjectRequest(_message.Message):
     __slots__ = ("gallery", "subject")
     GALLERY_FIELD_NUMBER: _ClassVar[int]
     SUBJECT_FIELD_NUMBER: _ClassVar[int]
@@ -258,11 +321,15 @@ class GetSubjectRequest(_message.Message):
     subject: str
     def __init__(self, gallery: _Optional[str] = ..., subject: _Optional[str] = ...) -> None: ...
 
-class GetSubjectResponse(_message.Message):
-    __slots__ = ("subject",)
+class ExportSubjectResponse(_message.Message):
+    __slots__ = ("subject", "enrolled_at", "history")
     SUBJECT_FIELD_NUMBER: _ClassVar[int]
+    ENROLLED_AT_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
     subject: _types_pb2.Subject
-    def __init__(self, subject: _Optional[_Union[_types_pb2.Subject, _Mapping]] = ...) -> None: ...
+    enrolled_at: _containers.RepeatedScalarFieldContainer[float]
+    history: _types_pb2.AuditHistory
+    def __init__(self, subject: _Optional[_Union[_types_pb2.Subject, _Mapping]] = ..., enrolled_at: _Optional[_Iterable[float]] = ..., history: _Optional[_Union[_types_pb2.AuditHistory, _Mapping]] = ...) -> None: ...
 
 class ListSubjectsRequest(_message.Message):
     __slots__ = ("gallery", "after", "limit", "groups", "pending_renewal")
@@ -299,6 +366,46 @@ class UpdateSubjectRequest(_message.Message):
 class UpdateSubjectResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class RenameSubjectRequest(_message.Message):
+    __slots__ = ("gallery", "subject", "to", "request_id")
+    GALLERY_FIELD_NUMBER: _ClassVar[int]
+    SUBJECT_FIELD_NUMBER: _ClassVar[int]
+    TO_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    gallery: str
+    subject: str
+    to: str
+    request_id: str
+    def __init__(self, gallery: _Optional[str] = ..., subject: _Optional[str] = ..., to: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class RenameSubjectResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class AdjudicateRequest(_message.Message):
+    __slots__ = ("gallery", "same", "different", "request_id", "dry_run")
+    GALLERY_FIELD_NUMBER: _ClassVar[int]
+    SAME_FIELD_NUMBER: _ClassVar[int]
+    DIFFERENT_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    gallery: str
+    same: _containers.RepeatedCompositeFieldContainer[_types_pb2.Pair]
+    different: _containers.RepeatedCompositeFieldContainer[_types_pb2.Pair]
+    request_id: str
+    dry_run: bool
+    def __init__(self, gallery: _Optional[str] = ..., same: _Optional[_Iterable[_Union[_types_pb2.Pair, _Mapping]]] = ..., different: _Optional[_Iterable[_Union[_types_pb2.Pair, _Mapping]]] = ..., request_id: _Optional[str] = ..., dry_run: bool = ...) -> None: ...
+
+class AdjudicateResponse(_message.Message):
+    __slots__ = ("merged", "marked", "applicants")
+    MERGED_FIELD_NUMBER: _ClassVar[int]
+    MARKED_FIELD_NUMBER: _ClassVar[int]
+    APPLICANTS_FIELD_NUMBER: _ClassVar[int]
+    merged: int
+    marked: int
+    applicants: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, merged: _Optional[int] = ..., marked: _Optional[int] = ..., applicants: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class MergeSubjectsRequest(_message.Message):
     __slots__ = ("gallery", "subject", "into", "request_id")
@@ -435,10 +542,12 @@ class CancelRenewalResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ExportRequest(_message.Message):
-    __slots__ = ("gallery",)
+    __slots__ = ("gallery", "subjects")
     GALLERY_FIELD_NUMBER: _ClassVar[int]
+    SUBJECTS_FIELD_NUMBER: _ClassVar[int]
     gallery: str
-    def __init__(self, gallery: _Optional[str] = ...) -> None: ...
+    subjects: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, gallery: _Optional[str] = ..., subjects: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ExportResponse(_message.Message):
     __slots__ = ("info", "rows", "enrolments")

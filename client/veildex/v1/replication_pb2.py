@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from veildex.v1 import types_pb2 as veildex_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cveildex/v1/replication.proto\x12\nveildex.v1\"\xf3\x01\n\rFollowRequest\x12.\n\x05hello\x18\x01 \x01(\x0b\x32\x1f.veildex.v1.FollowRequest.Hello\x12\r\n\x05order\x18\x02 \x01(\x03\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\x12\x17\n\x0fsuspects_leader\x18\x04 \x01(\x08\x12\x0f\n\x07\x64\x61maged\x18\x05 \x01(\x08\x1ah\n\x05Hello\x12\x0e\n\x06member\x18\x01 \x01(\t\x12\x11\n\tfolder_id\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x03\x12\x0c\n\x04term\x18\x04 \x01(\t\x12\x0e\n\x06number\x18\x05 \x01(\x03\x12\x0f\n\x07made_at\x18\x06 \x01(\x01\"\xbf\x04\n\x0e\x46ollowResponse\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x35\n\x07prepare\x18\x02 \x01(\x0b\x32\".veildex.v1.FollowResponse.PrepareH\x00\x12\x31\n\x05\x61pply\x18\x03 \x01(\x0b\x32 .veildex.v1.FollowResponse.ApplyH\x00\x12\x11\n\x07install\x18\x04 \x01(\x0cH\x00\x12\x37\n\x08receipts\x18\x05 \x01(\x0b\x32#.veildex.v1.FollowResponse.ReceiptsH\x00\x12\x31\n\x05share\x18\x06 \x01(\x0b\x32 .veildex.v1.FollowResponse.ShareH\x00\x12\x17\n\rawait_readers\x18\x07 \x01(\x08H\x00\x1a\x34\n\x06\x41ppend\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x1a\x64\n\x07Prepare\x12\x0f\n\x07\x63hanges\x18\x01 \x01(\x0c\x12\x32\n\x07\x61ppends\x18\x02 \x03(\x0b\x32!.veildex.v1.FollowResponse.Append\x12\x14\n\x0c\x65nds_erasure\x18\x03 \x01(\x08\x1a%\n\x05\x41pply\x12\x0c\n\x04term\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x03\x1a(\n\x08Receipts\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\x0e\n\x06values\x18\x02 \x03(\x0c\x1a)\n\x05Share\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x42\x07\n\x05order\"8\n\x0c\x46\x65tchRequest\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x03\"\x1d\n\rFetchResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\x99\x01\n\x12ReplicationService\x12\x43\n\x06\x46ollow\x12\x19.veildex.v1.FollowRequest\x1a\x1a.veildex.v1.FollowResponse(\x01\x30\x01\x12>\n\x05\x46\x65tch\x12\x18.veildex.v1.FetchRequest\x1a\x19.veildex.v1.FetchResponse0\x01\x42(\n\x0eorg.veildex.v1P\x01Z\x14veildex/v1;veildexv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cveildex/v1/replication.proto\x12\nveildex.v1\x1a\x16veildex/v1/types.proto\"\xf3\x01\n\rFollowRequest\x12.\n\x05hello\x18\x01 \x01(\x0b\x32\x1f.veildex.v1.FollowRequest.Hello\x12\r\n\x05order\x18\x02 \x01(\x03\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\x12\x17\n\x0fsuspects_leader\x18\x04 \x01(\x08\x12\x0f\n\x07\x64\x61maged\x18\x05 \x01(\x08\x1ah\n\x05Hello\x12\x0e\n\x06member\x18\x01 \x01(\t\x12\x11\n\tfolder_id\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x03\x12\x0c\n\x04term\x18\x04 \x01(\t\x12\x0e\n\x06number\x18\x05 \x01(\x03\x12\x0f\n\x07made_at\x18\x06 \x01(\x01\"\xbf\x04\n\x0e\x46ollowResponse\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x35\n\x07prepare\x18\x02 \x01(\x0b\x32\".veildex.v1.FollowResponse.PrepareH\x00\x12\x31\n\x05\x61pply\x18\x03 \x01(\x0b\x32 .veildex.v1.FollowResponse.ApplyH\x00\x12\x11\n\x07install\x18\x04 \x01(\x0cH\x00\x12\x37\n\x08receipts\x18\x05 \x01(\x0b\x32#.veildex.v1.FollowResponse.ReceiptsH\x00\x12\x31\n\x05share\x18\x06 \x01(\x0b\x32 .veildex.v1.FollowResponse.ShareH\x00\x12\x17\n\rawait_readers\x18\x07 \x01(\x08H\x00\x1a\x34\n\x06\x41ppend\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x1a\x64\n\x07Prepare\x12\x0f\n\x07\x63hanges\x18\x01 \x01(\x0c\x12\x32\n\x07\x61ppends\x18\x02 \x03(\x0b\x32!.veildex.v1.FollowResponse.Append\x12\x14\n\x0c\x65nds_erasure\x18\x03 \x01(\x08\x1a%\n\x05\x41pply\x12\x0c\n\x04term\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x03\x1a(\n\x08Receipts\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\x0e\n\x06values\x18\x02 \x03(\x0c\x1a)\n\x05Share\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\x42\x07\n\x05order\"8\n\x0c\x46\x65tchRequest\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x03\"\x1d\n\rFetchResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"&\n\x10ReadAuditRequest\x12\x12\n\nenrolments\x18\x01 \x03(\x04\">\n\x11ReadAuditResponse\x12)\n\x07history\x18\x01 \x01(\x0b\x32\x18.veildex.v1.AuditHistory2\xe5\x01\n\x12ReplicationService\x12\x43\n\x06\x46ollow\x12\x19.veildex.v1.FollowRequest\x1a\x1a.veildex.v1.FollowResponse(\x01\x30\x01\x12>\n\x05\x46\x65tch\x12\x18.veildex.v1.FetchRequest\x1a\x19.veildex.v1.FetchResponse0\x01\x12J\n\tReadAudit\x12\x1c.veildex.v1.ReadAuditRequest\x1a\x1d.veildex.v1.ReadAuditResponse0\x01\x42(\n\x0eorg.veildex.v1P\x01Z\x14veildex/v1;veildexv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,26 +33,30 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'veildex.v1.replication_pb2'
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016org.veildex.v1P\001Z\024veildex/v1;veildexv1'
-  _globals['_FOLLOWREQUEST']._serialized_start=45
-  _globals['_FOLLOWREQUEST']._serialized_end=288
-  _globals['_FOLLOWREQUEST_HELLO']._serialized_start=184
-  _globals['_FOLLOWREQUEST_HELLO']._serialized_end=288
-  _globals['_FOLLOWRESPONSE']._serialized_start=291
-  _globals['_FOLLOWRESPONSE']._serialized_end=866
-  _globals['_FOLLOWRESPONSE_APPEND']._serialized_start=579
-  _globals['_FOLLOWRESPONSE_APPEND']._serialized_end=631
-  _globals['_FOLLOWRESPONSE_PREPARE']._serialized_start=633
-  _globals['_FOLLOWRESPONSE_PREPARE']._serialized_end=733
-  _globals['_FOLLOWRESPONSE_APPLY']._serialized_start=735
-  _globals['_FOLLOWRESPONSE_APPLY']._serialized_end=772
-  _globals['_FOLLOWRESPONSE_RECEIPTS']._serialized_start=774
-  _globals['_FOLLOWRESPONSE_RECEIPTS']._serialized_end=814
-  _globals['_FOLLOWRESPONSE_SHARE']._serialized_start=816
-  _globals['_FOLLOWRESPONSE_SHARE']._serialized_end=857
-  _globals['_FETCHREQUEST']._serialized_start=868
-  _globals['_FETCHREQUEST']._serialized_end=924
-  _globals['_FETCHRESPONSE']._serialized_start=926
-  _globals['_FETCHRESPONSE']._serialized_end=955
-  _globals['_REPLICATIONSERVICE']._serialized_start=958
-  _globals['_REPLICATIONSERVICE']._serialized_end=1111
+  _globals['_FOLLOWREQUEST']._serialized_start=69
+  _globals['_FOLLOWREQUEST']._serialized_end=312
+  _globals['_FOLLOWREQUEST_HELLO']._serialized_start=208
+  _globals['_FOLLOWREQUEST_HELLO']._serialized_end=312
+  _globals['_FOLLOWRESPONSE']._serialized_start=315
+  _globals['_FOLLOWRESPONSE']._serialized_end=890
+  _globals['_FOLLOWRESPONSE_APPEND']._serialized_start=603
+  _globals['_FOLLOWRESPONSE_APPEND']._serialized_end=655
+  _globals['_FOLLOWRESPONSE_PREPARE']._serialized_start=657
+  _globals['_FOLLOWRESPONSE_PREPARE']._serialized_end=757
+  _globals['_FOLLOWRESPONSE_APPLY']._serialized_start=759
+  _globals['_FOLLOWRESPONSE_APPLY']._serialized_end=796
+  _globals['_FOLLOWRESPONSE_RECEIPTS']._serialized_start=798
+  _globals['_FOLLOWRESPONSE_RECEIPTS']._serialized_end=838
+  _globals['_FOLLOWRESPONSE_SHARE']._serialized_start=840
+  _globals['_FOLLOWRESPONSE_SHARE']._serialized_end=881
+  _globals['_FETCHREQUEST']._serialized_start=892
+  _globals['_FETCHREQUEST']._serialized_end=948
+  _globals['_FETCHRESPONSE']._serialized_start=950
+  _globals['_FETCHRESPONSE']._serialized_end=979
+  _globals['_READAUDITREQUEST']._serialized_start=981
+  _globals['_READAUDITREQUEST']._serialized_end=1019
+  _globals['_READAUDITRESPONSE']._serialized_start=1021
+  _globals['_READAUDITRESPONSE']._serialized_end=1083
+  _globals['_REPLICATIONSERVICE']._serialized_start=1086
+  _globals['_REPLICATIONSERVICE']._serialized_end=1315
 # @@protoc_insertion_point(module_scope)

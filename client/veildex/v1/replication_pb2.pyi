@@ -1,3 +1,4 @@
+from veildex.v1 import types_pb2 as _types_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -106,3 +107,15 @@ class FetchResponse(_message.Message):
     DATA_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class ReadAuditRequest(_message.Message):
+    __slots__ = ("enrolments",)
+    ENROLMENTS_FIELD_NUMBER: _ClassVar[int]
+    enrolments: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, enrolments: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ReadAuditResponse(_message.Message):
+    __slots__ = ("history",)
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    history: _types_pb2.AuditHistory
+    def __init__(self, history: _Optional[_Union[_types_pb2.AuditHistory, _Mapping]] = ...) -> None: ...

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16veildex/v1/token.proto\x12\nveildex.v1\"\x8a\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x11\n\tgalleries\x18\x03 \x03(\t\x12\x15\n\rall_galleries\x18\x04 \x01(\x08\x12\x19\n\x0cprobes_per_s\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07\x63reated\x18\x06 \x01(\tB\x0f\n\r_probes_per_s\"6\n\x12\x43reateTokenRequest\x12 \n\x05token\x18\x01 \x01(\x0b\x32\x11.veildex.v1.Token\"%\n\x13\x43reateTokenResponse\x12\x0e\n\x06secret\x18\x01 \x01(\t\"\x13\n\x11ListTokensRequest\"7\n\x12ListTokensResponse\x12!\n\x06tokens\x18\x01 \x03(\x0b\x32\x11.veildex.v1.Token\"\"\n\x12RotateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"%\n\x13RotateTokenResponse\x12\x0e\n\x06secret\x18\x01 \x01(\t\"\"\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13RevokeTokenResponse2\xcb\x02\n\x0cTokenService\x12N\n\x0b\x43reateToken\x12\x1e.veildex.v1.CreateTokenRequest\x1a\x1f.veildex.v1.CreateTokenResponse\x12K\n\nListTokens\x12\x1d.veildex.v1.ListTokensRequest\x1a\x1e.veildex.v1.ListTokensResponse\x12N\n\x0bRotateToken\x12\x1e.veildex.v1.RotateTokenRequest\x1a\x1f.veildex.v1.RotateTokenResponse\x12N\n\x0bRevokeToken\x12\x1e.veildex.v1.RevokeTokenRequest\x1a\x1f.veildex.v1.RevokeTokenResponseB(\n\x0eorg.veildex.v1P\x01Z\x14veildex/v1;veildexv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16veildex/v1/token.proto\x12\nveildex.v1\"\xc2\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x11\n\tgalleries\x18\x03 \x03(\t\x12\x15\n\rall_galleries\x18\x04 \x01(\x08\x12\x19\n\x0cprobes_per_s\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07\x63reated\x18\x06 \x01(\t\x12\x0e\n\x06groups\x18\x07 \x03(\t\x12\x17\n\nexpires_at\x18\x08 \x01(\x01H\x01\x88\x01\x01\x42\x0f\n\r_probes_per_sB\r\n\x0b_expires_at\"6\n\x12\x43reateTokenRequest\x12 \n\x05token\x18\x01 \x01(\x0b\x32\x11.veildex.v1.Token\"%\n\x13\x43reateTokenResponse\x12\x0e\n\x06secret\x18\x01 \x01(\t\"\x13\n\x11ListTokensRequest\"7\n\x12ListTokensResponse\x12!\n\x06tokens\x18\x01 \x03(\x0b\x32\x11.veildex.v1.Token\"\"\n\x12RotateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"%\n\x13RotateTokenResponse\x12\x0e\n\x06secret\x18\x01 \x01(\t\"\"\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13RevokeTokenResponse2\xcb\x02\n\x0cTokenService\x12N\n\x0b\x43reateToken\x12\x1e.veildex.v1.CreateTokenRequest\x1a\x1f.veildex.v1.CreateTokenResponse\x12K\n\nListTokens\x12\x1d.veildex.v1.ListTokensRequest\x1a\x1e.veildex.v1.ListTokensResponse\x12N\n\x0bRotateToken\x12\x1e.veildex.v1.RotateTokenRequest\x1a\x1f.veildex.v1.RotateTokenResponse\x12N\n\x0bRevokeToken\x12\x1e.veildex.v1.RevokeTokenRequest\x1a\x1f.veildex.v1.RevokeTokenResponseB(\n\x0eorg.veildex.v1P\x01Z\x14veildex/v1;veildexv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,23 +33,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016org.veildex.v1P\001Z\024veildex/v1;veildexv1'
   _globals['_TOKEN']._serialized_start=39
-  _globals['_TOKEN']._serialized_end=177
-  _globals['_CREATETOKENREQUEST']._serialized_start=179
-  _globals['_CREATETOKENREQUEST']._serialized_end=233
-  _globals['_CREATETOKENRESPONSE']._serialized_start=235
-  _globals['_CREATETOKENRESPONSE']._serialized_end=272
-  _globals['_LISTTOKENSREQUEST']._serialized_start=274
-  _globals['_LISTTOKENSREQUEST']._serialized_end=293
-  _globals['_LISTTOKENSRESPONSE']._serialized_start=295
-  _globals['_LISTTOKENSRESPONSE']._serialized_end=350
-  _globals['_ROTATETOKENREQUEST']._serialized_start=352
-  _globals['_ROTATETOKENREQUEST']._serialized_end=386
-  _globals['_ROTATETOKENRESPONSE']._serialized_start=388
-  _globals['_ROTATETOKENRESPONSE']._serialized_end=425
-  _globals['_REVOKETOKENREQUEST']._serialized_start=427
-  _globals['_REVOKETOKENREQUEST']._serialized_end=461
-  _globals['_REVOKETOKENRESPONSE']._serialized_start=463
-  _globals['_REVOKETOKENRESPONSE']._serialized_end=484
-  _globals['_TOKENSERVICE']._serialized_start=487
-  _globals['_TOKENSERVICE']._serialized_end=818
+  _globals['_TOKEN']._serialized_end=233
+  _globals['_CREATETOKENREQUEST']._serialized_start=235
+  _globals['_CREATETOKENREQUEST']._serialized_end=289
+  _globals['_CREATETOKENRESPONSE']._serialized_start=291
+  _globals['_CREATETOKENRESPONSE']._serialized_end=328
+  _globals['_LISTTOKENSREQUEST']._serialized_start=330
+  _globals['_LISTTOKENSREQUEST']._serialized_end=349
+  _globals['_LISTTOKENSRESPONSE']._serialized_start=351
+  _globals['_LISTTOKENSRESPONSE']._serialized_end=406
+  _globals['_ROTATETOKENREQUEST']._serialized_start=408
+  _globals['_ROTATETOKENREQUEST']._serialized_end=442
+  _globals['_ROTATETOKENRESPONSE']._serialized_start=444
+  _globals['_ROTATETOKENRESPONSE']._serialized_end=481
+  _globals['_REVOKETOKENREQUEST']._serialized_start=483
+  _globals['_REVOKETOKENREQUEST']._serialized_end=517
+  _globals['_REVOKETOKENRESPONSE']._serialized_start=519
+  _globals['_REVOKETOKENRESPONSE']._serialized_end=540
+  _globals['_TOKENSERVICE']._serialized_start=543
+  _globals['_TOKENSERVICE']._serialized_end=874
 # @@protoc_insertion_point(module_scope)

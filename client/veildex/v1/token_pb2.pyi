@@ -6,20 +6,24 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Token(_message.Message):
-    __slots__ = ("name", "role", "galleries", "all_galleries", "probes_per_s", "created")
+    __slots__ = ("name", "role", "galleries", "all_galleries", "probes_per_s", "created", "groups", "expires_at")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     GALLERIES_FIELD_NUMBER: _ClassVar[int]
     ALL_GALLERIES_FIELD_NUMBER: _ClassVar[int]
     PROBES_PER_S_FIELD_NUMBER: _ClassVar[int]
     CREATED_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
     name: str
     role: str
     galleries: _containers.RepeatedScalarFieldContainer[str]
     all_galleries: bool
     probes_per_s: int
     created: str
-    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., galleries: _Optional[_Iterable[str]] = ..., all_galleries: bool = ..., probes_per_s: _Optional[int] = ..., created: _Optional[str] = ...) -> None: ...
+    groups: _containers.RepeatedScalarFieldContainer[str]
+    expires_at: float
+    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., galleries: _Optional[_Iterable[str]] = ..., all_galleries: bool = ..., probes_per_s: _Optional[int] = ..., created: _Optional[str] = ..., groups: _Optional[_Iterable[str]] = ..., expires_at: _Optional[float] = ...) -> None: ...
 
 class CreateTokenRequest(_message.Message):
     __slots__ = ("token",)

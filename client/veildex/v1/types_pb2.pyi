@@ -66,14 +66,20 @@ class Attributes(_message.Message):
     def __init__(self, values: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Details(_message.Message):
-    __slots__ = ("groups", "attributes", "suspended")
+    __slots__ = ("groups", "attributes", "suspended", "expires_at", "aliases", "distinct_from")
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     SUSPENDED_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
+    DISTINCT_FROM_FIELD_NUMBER: _ClassVar[int]
     groups: Groups
     attributes: Attributes
     suspended: bool
-    def __init__(self, groups: _Optional[_Union[Groups, _Mapping]] = ..., attributes: _Optional[_Union[Attributes, _Mapping]] = ..., suspended: bool = ...) -> None: ...
+    expires_at: float
+    aliases: _containers.RepeatedScalarFieldContainer[str]
+    distinct_from: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, groups: _Optional[_Union[Groups, _Mapping]] = ..., attributes: _Optional[_Union[Attributes, _Mapping]] = ..., suspended: bool = ..., expires_at: _Optional[float] = ..., aliases: _Optional[_Iterable[str]] = ..., distinct_from: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Rows(_message.Message):
     __slots__ = ("subjects", "templates", "details", "detail_indexes")
@@ -159,7 +165,7 @@ class LiveFormat(_message.Message):
     def __init__(self, format: _Optional[_Union[TemplateFormat, _Mapping]] = ..., format_id: _Optional[str] = ..., threshold: _Optional[int] = ..., templates: _Optional[int] = ...) -> None: ...
 
 class GalleryInfo(_message.Message):
-    __slots__ = ("name", "formats", "subjects", "pattern_bits", "tree", "fpir", "disk_bytes", "damage", "pending_renewal", "calibration_due", "kept_strangers")
+    __slots__ = ("name", "formats", "subjects", "pattern_bits", "tree", "fpir", "disk_bytes", "damage", "pending_renewal", "calibration_due", "kept_strangers", "renewals_from_templates", "last_enrolment")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FORMATS_FIELD_NUMBER: _ClassVar[int]
     SUBJECTS_FIELD_NUMBER: _ClassVar[int]
@@ -171,6 +177,8 @@ class GalleryInfo(_message.Message):
     PENDING_RENEWAL_FIELD_NUMBER: _ClassVar[int]
     CALIBRATION_DUE_FIELD_NUMBER: _ClassVar[int]
     KEPT_STRANGERS_FIELD_NUMBER: _ClassVar[int]
+    RENEWALS_FROM_TEMPLATES_FIELD_NUMBER: _ClassVar[int]
+    LAST_ENROLMENT_FIELD_NUMBER: _ClassVar[int]
     name: str
     formats: _containers.RepeatedCompositeFieldContainer[LiveFormat]
     subjects: int
@@ -182,7 +190,9 @@ class GalleryInfo(_message.Message):
     pending_renewal: int
     calibration_due: str
     kept_strangers: int
-    def __init__(self, name: _Optional[str] = ..., formats: _Optional[_Iterable[_Union[LiveFormat, _Mapping]]] = ..., subjects: _Optional[int] = ..., pattern_bits: _Optional[int] = ..., tree: bool = ..., fpir: _Optional[float] = ..., disk_bytes: _Optional[int] = ..., damage: _Optional[str] = ..., pending_renewal: _Optional[int] = ..., calibration_due: _Optional[str] = ..., kept_strangers: _Optional[int] = ...) -> None: ...
+    renewals_from_templates: int
+    last_enrolment: int
+    def __init__(self, name: _Optional[str] = ..., formats: _Optional[_Iterable[_Union[LiveFormat, _Mapping]]] = ..., subjects: _Optional[int] = ..., pattern_bits: _Optional[int] = ..., tree: bool = ..., fpir: _Optional[float] = ..., disk_bytes: _Optional[int] = ..., damage: _Optional[str] = ..., pending_renewal: _Optional[int] = ..., calibration_due: _Optional[str] = ..., kept_strangers: _Optional[int] = ..., renewals_from_templates: _Optional[int] = ..., last_enrolment: _Optional[int] = ...) -> None: ...
 
 class Subject(_message.Message):
     __slots__ = ("id", "details", "enrolments")
@@ -223,3 +233,39 @@ class Mates(_message.Message):
     missed_before: int
     missed: int
     def __init__(self, tried: _Optional[int] = ..., missed_before: _Optional[int] = ..., missed: _Optional[int] = ...) -> None: ...
+
+class Pair(_message.Message):
+    __slots__ = ("subject_a", "subject_b")
+    SUBJECT_A_FIELD_NUMBER: _ClassVar[int]
+    SUBJECT_B_FIELD_NUMBER: _ClassVar[int]
+    subject_a: str
+    subject_b: str
+    def __init__(self, subject_a: _Optional[str] = ..., subject_b: _Optional[str] = ...) -> None: ...
+
+class AuditEvent(_message.Message):
+    __slots__ = ("time", "method", "token", "peer", "enrolments", "effects")
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    ENROLMENTS_FIELD_NUMBER: _ClassVar[int]
+    EFFECTS_FIELD_NUMBER: _ClassVar[int]
+    time: str
+    method: str
+    token: str
+    peer: str
+    enrolments: _containers.RepeatedScalarFieldContainer[int]
+    effects: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, time: _Optional[str] = ..., method: _Optional[str] = ..., token: _Optional[str] = ..., peer: _Optional[str] = ..., enrolments: _Optional[_Iterable[int]] = ..., effects: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class AuditHistory(_message.Message):
+    __slots__ = ("enrolments", "events", "removed_before", "members_away")
+    ENROLMENTS_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_AWAY_FIELD_NUMBER: _ClassVar[int]
+    enrolments: _containers.RepeatedScalarFieldContainer[int]
+    events: _containers.RepeatedCompositeFieldContainer[AuditEvent]
+    removed_before: str
+    members_away: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, enrolments: _Optional[_Iterable[int]] = ..., events: _Optional[_Iterable[_Union[AuditEvent, _Mapping]]] = ..., removed_before: _Optional[str] = ..., members_away: _Optional[_Iterable[str]] = ...) -> None: ...

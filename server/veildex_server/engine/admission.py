@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from veildex import limits
 from veildex.errors import OverloadedError, StateError
 from veildex.templates import TemplateFormat
-from veildex_server.engine import enrolment, lookup, probes
+from veildex_server.engine import editing, enrolment, expiry, lookup, probes
 from veildex_server.engine.staging import StagedRows
 from veildex_server.engine.subjects import known_among
 from veildex_server.engine.values import Admission, Effect, Packed, WriteIdentity
@@ -22,12 +22,10 @@ from veildex_server.index.planner import Question
 from veildex_server.index.searcher import Hit, Searcher
 from veildex_server.kernels.jit import Ints
 from veildex_server.storage import tails
-from veildex_server.storage.details import DETAIL_COLUMNS
 from veildex_server.storage.draft import Draft
 from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.state import Collection, Gallery, State
 from veildex_server.storage.store import Store
-from veildex_server.storage.texts import Texts
 
 _CANDIDATES_MAX = 10
 _WRITER_COMPARISONS_MAX = 1 << 21  # With more than this to catch up on, we search outside again.
@@ -65,7 +63,7 @@ class _Attempt:
         request: WriteIdentity,
     ) -> None:
         self._searcher, self._staged, self._check_caller = searcher, staged, request.check
-        gallery = enrolment.current(state, staged.gallery, staged.format, staged.options.mode)
+        gallery = expiry.present(enrolment.current(state, staged.gallery, staged.format, staged.options.mode))
         if any(format.per_subject for format in _formats(gallery)):
             raise StateError(
                 f"gallery {gallery.name!r} has a secret for each subject, so one face enrolled twice looks "
@@ -77,25 +75,32 @@ class _Attempt:
         self._formats, self._first_unseen = _formats(gallery), state.next_enrolment
         self._thresholds = lookup.thresholds_for(gallery, None)
 
+        self._marked = editing.marked(gallery, rows.subjects.table())
         self._in_gallery = self._matches(gallery, _CANDIDATES_MAX)
         self._in_batch: HitsBySubject = [[]]  # A hit's enrolment is here a row of the batch.
         if rows.subjects.entries > 1:
-            no_details = dict.fromkeys(DETAIL_COLUMNS, Texts.blank(len(rows)))
-            numbered = replace(rows.with_columns(no_details), enrolments=np.arange(len(rows)))
+            numbered = replace(rows, columns={}, enrolments=np.arange(len(rows)))
             batch = _holding(gallery, [(len(gallery.collections) - 1, numbered)])
             self._in_batch = self._matches(batch, limits.IF_NEW_SUBJECTS_MAX)
         # `admit` brings these up to date, but a repeated request never gets there.
         self._enrolled_lately: HitsBySubject = [[] for _ in self._in_gallery]
-        self._exists: NDArray[np.bool_] = known_among(rows.subjects, gallery.find(rows.subjects))
+        self._exists = self._taken(gallery)
+
+    def _taken(self, gallery: Gallery) -> NDArray[np.bool_]:
+        """For each subject, whether their id is enrolled or an alias."""
+        ids = self._rows.subjects
+        return known_among(ids, gallery.find(ids) + gallery.mentioning("aliases", ids))
 
     def _matches(self, gallery: Gallery, keep: int) -> HitsBySubject:
-        question = Question(keep, audience=lookup.EVERYONE)
+        """Without those who are marked as other people."""
+        marked = list(self._marked.values())
+        question = Question(keep + max(map(len, marked)), audience=lookup.EVERYONE)
         by_row = lookup.search_all(
             self._searcher, gallery, self._probes, question, self._thresholds, self._check_caller
         )
         matches: HitsBySubject = [[] for _ in range(self._rows.subjects.entries)]
         for owner, hits in zip(self._rows.subjects.codes, by_row, strict=True):
-            matches[owner] += hits
+            matches[owner] += [hit for hit in hits if hit.subject not in marked[owner]]
         return matches
 
     def _owners_in_order(self) -> list[int]:
@@ -105,6 +110,8 @@ class _Attempt:
         """The rows that were enrolled after the search."""
         pairs = zip(lookup.thresholds_for(gallery, None), self._thresholds, strict=False)
         if _formats(gallery) != self._formats or any((now or 0) > (then or 0) for now, then in pairs):
+            raise _StaleError
+        if editing.marked(gallery, self._marked) != self._marked:
             raise _StaleError
         probes.require_every_format(gallery, self._probes)
         parts = []
@@ -122,7 +129,7 @@ class _Attempt:
         unseen = self._unseen(gallery)
         no_hits: HitsBySubject = [[] for _ in self._in_gallery]
         self._enrolled_lately = self._matches(unseen, _CANDIDATES_MAX) if unseen.templates else no_hits
-        self._exists = known_among(rows.subjects, gallery.find(rows.subjects))
+        self._exists = self._taken(gallery)
         admitted: dict[str, int] = {}
         for owner in self._owners_in_order():
             is_known = self._exists[owner] or self._in_gallery[owner] or self._enrolled_lately[owner]

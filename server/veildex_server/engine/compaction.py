@@ -1,7 +1,7 @@
 """Rewrite segments as one, beside the writer and the searches; and decide which need it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,7 @@ import numpy as np
 
 from veildex.errors import DamageError, UnavailableError
 from veildex_server.engine.writer import Writer
-from veildex_server.storage import blocks, details, disk, tails
+from veildex_server.storage import blocks, disk, tails
 from veildex_server.storage.draft import Draft
 from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.segment import Segment, copying
@@ -70,14 +70,14 @@ def needs_erasing(gallery: Gallery, segment: Segment) -> bool:
         np.argsort(np.concatenate([c.enrolments for c in copies])),
     )
 
-    def live_column(name: str) -> Texts:
-        return Texts.concatenate([getattr(rows, name).pruned() for rows in copies]).take(live_order)
+    def has_lost(was: Texts, now: Iterable[Texts]) -> bool:
+        now_in_order = Texts.concatenate([column.pruned() for column in now]).take(live_order)
+        pairs = zip(was.take(dead_order).tolist(), now_in_order.tolist(), strict=True)
+        return any(before and before != after for before, after in pairs)
 
-    for name in ("subjects", "groups", "attributes"):
-        if getattr(dead, name).take(dead_order).tolist() != live_column(name).tolist():
-            return True
-    was_suspended = details.is_suspended(dead.suspended.take(dead_order))
-    return bool(np.any(was_suspended & ~details.is_suspended(live_column("suspended"))))
+    return has_lost(dead.subjects, (rows.subjects for rows in copies)) or any(
+        has_lost(column, (rows.column(name) for rows in copies)) for name, column in dead.columns.items()
+    )
 
 
 def close_tails(draft: Draft, numbers: set[int]) -> None:

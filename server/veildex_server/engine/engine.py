@@ -18,18 +18,23 @@ from veildex.errors import StorageError, UnavailableError
 from veildex.templates import TemplateFormat
 from veildex_server.engine import (
     admission,
+    editing,
     enrolment,
+    expiry,
     galleries,
     groups,
+    identities,
     labels,
     lookup,
     probes,
+    roster,
+    settling,
     subjects,
     thresholds,
 )
 from veildex_server.engine.maintenance import Maintenance
 from veildex_server.engine.recalibration import Recalibration
-from veildex_server.engine.staging import StagedRows, StagedStrangers, StagedSubjects
+from veildex_server.engine.staging import StagedRoster, StagedRows, StagedStrangers, StagedSubjects
 from veildex_server.engine.values import (
     Admission,
     Answers,
@@ -41,20 +46,27 @@ from veildex_server.engine.values import (
     Figures,
     Mode,
     Packed,
+    Pair,
     Query,
     RowBatch,
+    SyncOptions,
     Verdict,
     WriteIdentity,
 )
 from veildex_server.engine.writer import Writer
 from veildex_server.index.searcher import Searcher
 from veildex_server.storage import backup
-from veildex_server.storage.state import Gallery
+from veildex_server.storage.draft import Draft
+from veildex_server.storage.state import Gallery, State
 from veildex_server.storage.store import Store
 
 ERASURE_DEADLINE_S = 3600.0
 SCRUB_INTERVAL_S = 6 * 3600.0
 _EXPORT_ROWS = 1 << 14
+
+
+def _present(state: State, name: str) -> Gallery:
+    return expiry.present(state.gallery(name))
 
 
 class Engine:
@@ -67,12 +79,14 @@ class Engine:
         threads: int | None = None,
         erasure_deadline_s: float = ERASURE_DEADLINE_S,
         scrub_interval_s: float = SCRUB_INTERVAL_S,
+        on_expiry: Callable[[str, Effect], None] = lambda gallery, effect: None,
     ) -> None:
+        """`on_expiry` is told of each deletion of subjects who have expired, for the audit log."""
         self.folder = folder
         with ExitStack() as parts:
             self._store = parts.enter_context(closing(self._store_class(folder)))
             self._searcher = parts.enter_context(closing(Searcher(threads)))
-            self._writer = parts.enter_context(closing(Writer(self._store)))
+            self._writer = parts.enter_context(closing(Writer(self._store, on_expiry)))
             maintenance = Maintenance(self._store, self._writer, erasure_deadline_s, scrub_interval_s)
             self._maintenance = parts.enter_context(closing(maintenance))
             recalibration = Recalibration(self._store, self._searcher, self._writer)
@@ -103,7 +117,7 @@ class Engine:
         return enrolment.live_formats(self._store.state.gallery(name), Mode.ADD)
 
     def describe(self, name: str) -> results.GalleryInfo:
-        return galleries.describe(self._store.state.gallery(name, even_damaged=True))
+        return galleries.describe(expiry.present(self._store.state.gallery(name, even_damaged=True)))
 
     def create_gallery(
         self,
@@ -159,7 +173,10 @@ class Engine:
         ):
             with self._store.snapshot() as state:
                 gallery = enrolment.current(state, staged.gallery, staged.format, options.mode)
-                labels.check(self._searcher, gallery, rows, staged.old_words(), options.mode, request.check)
+                gallery, resolved = expiry.present(gallery), settling.without_aliases(gallery, rows)
+                labels.check(
+                    self._searcher, gallery, resolved, staged.old_words(), options.mode, request.check
+                )
         if options.dry_run:
             return Effect()
         change = partial(
@@ -183,6 +200,16 @@ class Engine:
                 self._store, self._searcher, self._writer, staged, captures, request
             )
 
+    def stage_roster(self, name: str) -> StagedRoster:
+        """Add batches to this, pass it to `sync`, and close it."""
+        return StagedRoster(self.folder, name, self.formats(name))
+
+    def sync(
+        self, staged: StagedRoster, options: SyncOptions, request: WriteIdentity
+    ) -> tuple[results.RosterChanges, Effect]:
+        work = roster.Sync(staged, options)
+        return work.run(self._store, self._searcher, self._writer, staged.identified(request))
+
     def stage_subjects(self, name: str) -> StagedSubjects:
         """Add subjects to this, and pass it to `delete`."""
         return StagedSubjects(self._store.state.gallery(name).name)
@@ -204,7 +231,7 @@ class Engine:
     def search(self, query: Query, templates: Sequence[Packed], count: int = 1) -> Answers:
         """Answer `count` probes at once. `templates` has an entry for each format."""
         with self._store.snapshot() as state:
-            gallery = state.gallery(query.gallery)
+            gallery = _present(state, query.gallery)
             batch = probes.unpack(gallery, templates)
             probes.require_count(batch, count)
             return self._answers(gallery, query, batch)
@@ -214,7 +241,7 @@ class Engine:
         first, count = 0, None
         while count is None or first < count:
             with self._store.snapshot() as state:
-                gallery = state.gallery(query.gallery)
+                gallery = _present(state, query.gallery)
                 every = probes.unpack(gallery, templates)
                 count = probes.count_of(every)
                 end = first + lookup.batch_size(gallery, lookup.interpret(gallery, query)[0])
@@ -227,7 +254,7 @@ class Engine:
     def search_by_enrolment(self, query: Query, enrolment: int) -> Answers:
         """With a stored template as the probe, and without its own subject."""
         with self._store.snapshot() as state:
-            whole = state.gallery(query.gallery)
+            whole = _present(state, query.gallery)
             question, within = lookup.interpret(whole, query)
             others, probe = lookup.stored_probe(whole, enrolment)
             answers = lookup.search(self._searcher, others, probe, question, within)
@@ -237,34 +264,76 @@ class Engine:
         """The template bits that a probe may be compared with, which bound a search's time."""
         return self._store.state.gallery(name).template_bits
 
-    def verify(self, name: str, subject: str, templates: Sequence[Packed], threshold: int | None) -> Verdict:
+    def verify(
+        self,
+        name: str,
+        subject: str,
+        templates: Sequence[Packed],
+        threshold: int | None,
+        in_groups: Sequence[str] | None,
+    ) -> Verdict:
         with self._store.snapshot() as state:
-            gallery = state.gallery(name)
+            gallery = _present(state, name)
             probe = probes.unpack(gallery, templates)
             probes.require_count(probe, 1)
-            return lookup.verify(gallery, subject, probe, threshold)
+            return lookup.verify(gallery, subject, probe, threshold, in_groups)
 
     # Subjects. Their ids and details are in memory, so reading them takes no lease.
 
-    def subject(self, name: str, subject: str) -> results.Subject:
-        return subjects.describe(self._store.state.gallery(name), subject)
+    def subject(self, name: str, subject: str, in_groups: Sequence[str] | None) -> results.Subject:
+        return subjects.describe(_present(self._store.state, name), subject, in_groups)
+
+    def subject_with_times(self, name: str, subject: str) -> tuple[results.Subject, list[float]]:
+        """With the time of each enrolment."""
+        gallery = _present(self._store.state, name)
+        return subjects.describe(gallery, subject), subjects.enrolment_times(gallery, subject)
 
     def subjects(
         self, name: str, *, after: str, limit: int, in_groups: Sequence[str] | None, pending: bool
     ) -> list[str]:
-        gallery = self._store.state.gallery(name)
+        gallery = _present(self._store.state, name)
         limits.within("limit", limit, 1, limits.PAGE_SUBJECTS_MAX)
         groups.require_spelt_right(gallery, in_groups or ())
         return subjects.page(gallery, after, limit, in_groups, pending)
 
     def update_subject(self, name: str, subject: str, details: Details, request: WriteIdentity) -> Effect:
-        return self._writer.write(lambda draft: subjects.update(draft, name, subject, details), name, request)
+        def change(draft: Draft) -> Effect:
+            expiry.require_not_past(details.expires_at, subject)
+            return subjects.update(draft, name, subject, details)
+
+        return self._writer.write(change, name, request)
+
+    def rename(self, name: str, subject: str, to: str, request: WriteIdentity) -> Effect:
+        return self._writer.write(lambda draft: identities.rename(draft, name, subject, to), name, request)
+
+    def adjudicate(
+        self,
+        name: str,
+        same: Sequence[Pair],
+        different: Sequence[Pair],
+        request: WriteIdentity,
+        *,
+        dry_run: bool,
+    ) -> tuple[list[str], Effect]:
+        """The ids that are not enrolled. The answer is how many pairs were merged, and how many marked."""
+        applicants: list[str] = []
+
+        def change(draft: Draft) -> Effect:
+            verdicts = identities.weigh(draft.state.gallery(name), same, different)
+            editing.rewrite(draft, name, verdicts.changes)
+            applicants[:] = verdicts.applicants
+            return verdicts.effect
+
+        if dry_run:
+            verdicts = identities.weigh(_present(self._store.state, name), same, different)
+            return verdicts.applicants, verdicts.effect
+        return applicants, self._writer.write(change, name, request)
 
     def merge(self, name: str, subject: str, into: str, request: WriteIdentity) -> Effect:
-        return self._writer.write(lambda draft: subjects.merge(draft, name, subject, into), name, request)
+        return self._writer.write(lambda draft: identities.merge(draft, name, subject, into), name, request)
 
     def move_enrolment(self, name: str, enrolment: int, to: str, request: WriteIdentity) -> Effect:
-        return self._writer.write(lambda draft: subjects.move(draft, name, enrolment, to), name, request)
+        return self._writer.write(lambda draft: identities.move(draft, name, enrolment, to), name, request)
 
     def delete_enrolment(self, name: str, enrolment: int, request: WriteIdentity) -> Effect:
         return self._writer.write(
@@ -314,14 +383,19 @@ class Engine:
 
     # The data folder. A generator holds its snapshot until it ends or is closed.
 
-    def export(self, name: str) -> Generator[results.GalleryInfo | results.Rows]:
-        """The gallery's description, and then its live rows."""
+    def export(self, name: str, only: Sequence[str]) -> Generator[results.GalleryInfo | results.Rows]:
+        """The gallery's description, and then its live rows; or `only` some subjects' old ones."""
+        limits.within("the number of subjects", len(only), 0, limits.PAGE_SUBJECTS_MAX)
         with self._store.snapshot() as state:
-            gallery = state.gallery(name)
-            collection = galleries.require_one_format(gallery, "an export")
+            gallery = _present(state, name)
+            collection = (
+                gallery.collections[0] if only else galleries.require_one_format(gallery, "an export")
+            )
             yield galleries.describe(gallery)
+            wanted = editing.ranked(only)
             for segment in collection.segments:
-                for rows in segment.live_pieces(_EXPORT_ROWS):
+                chosen = segment.find(wanted)[0] if only else segment.live_rows()
+                for rows in segment.pieces(chosen, _EXPORT_ROWS):
                     yield rows.unpacked(collection.format)
 
     def _settled_until(self) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 from veildex import limits, results
 from veildex.errors import AlreadyExistsError, LimitError, RenewalError
 from veildex.templates import TemplateFormat
+from veildex_server.engine import editing
 from veildex_server.engine.values import Effect, GalleryFigures
 from veildex_server.storage.draft import Draft
 from veildex_server.storage.state import Collection, Gallery, distinct_subjects
@@ -65,6 +66,8 @@ def describe(gallery: Gallery) -> results.GalleryInfo:
         templates_by_format=[collection.live_count for collection in gallery.collections],
         calibration_due=calibration_due(gallery),
         kept_strangers=len(kept.words) if kept else 0,
+        renewals_from_templates=newest.renewals_from_templates if newest else 0,
+        last_enrolment=max((segment.last_enrolment for _, segment in gallery.segments()), default=0),
     )
 
 
@@ -100,7 +103,8 @@ def configure(draft: Draft, name: str, threshold: int | None, tree: bool | None)
     gallery = draft.state.gallery(name)
     if threshold is not None:
         only = require_one_format(gallery, "a new threshold")
-        fixed = Collection(only.format, checked_threshold(threshold, only.format), segments=only.segments)
+        checked = checked_threshold(threshold, only.format)
+        fixed = replace(only, threshold=checked, calibration=None, strangers=None)
         gallery = gallery.with_collection(0, fixed)
         if only.strangers:
             draft.owe_erasure()
@@ -164,6 +168,8 @@ def finish_renewal(draft: Draft, name: str, drop_pending: bool) -> Effect:
     dropped = int(np.count_nonzero(successor == 0))
     draft.put(replace(gallery, collections=(new,), subjects=gallery.subjects - dropped))
     draft.owe_erasure()
+    if dropped:
+        editing.forget(draft, name, pending.recoded(np.flatnonzero(successor == 0)).canonical())
     effect = Effect(np.array([dropped]))
     if going:
         gone = np.concatenate([rows.enrolments for rows in going])

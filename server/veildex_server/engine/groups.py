@@ -56,7 +56,7 @@ def _near_names(segment: Segment, name: str) -> list[tuple[bool, str]]:
     if found is None:
         asked, found = _folded(name), []
         asked_slips = set(_slips(asked))
-        for held in details.group_names(segment.rows.groups):
+        for held in details.group_names(segment.rows.column("groups")):
             folded = _folded(held)
             if folded == asked or folded in asked_slips or asked in _slips(folded):
                 found.append((folded != asked, held))

@@ -136,7 +136,7 @@ def batch_size(gallery: Gallery, question: Question) -> int:
     """How many probes to search at once, so that time and memory are bounded."""
     bits_max = _BATCH_BITS_MAX * (_APPROXIMATE_SPEEDUP if question.recall < 1 else 1)
     by_time = max(bits_max // (gallery.template_bits + 1), _BATCH_PROBES_MIN)
-    return min(_BATCH_PROBES_MAX, _BATCH_HITS_MAX // question.keep, by_time)
+    return min(_BATCH_PROBES_MAX, _BATCH_HITS_MAX // question.keep or 1, by_time)
 
 
 def search_all(
@@ -168,19 +168,22 @@ def nearest_others(
 def stored_probe(gallery: Gallery, enrolment: int) -> tuple[Gallery, ByCollection]:
     """A stored template as a probe, and the gallery without its subject."""
     row = subjects.row_of(gallery, enrolment)
-    for rows in subjects.rows_of(gallery, subjects.subject_of(row)):
-        hidden = [rows.segment.killing(rows.positions)]
-        collection = gallery.collections[rows.collection].with_segments(hidden, hidden)
-        gallery = gallery.with_collection(rows.collection, collection)
+    gallery = gallery.without(subjects.rows_of(gallery, subjects.subject_of(row)))
     probes = {row.collection: Probes(row.words)}
     require_every_format(gallery, probes)
     return gallery, probes
 
 
-def verify(gallery: Gallery, subject: str, probes: ByCollection, threshold: int | None) -> Verdict:
+def verify(
+    gallery: Gallery,
+    subject: str,
+    probes: ByCollection,
+    threshold: int | None,
+    in_groups: Sequence[str] | None,
+) -> Verdict:
     # One comparison does not grow with the gallery, so a calibrated threshold is not tightened.
     thresholds = thresholds_for(gallery, threshold, tightened=False)
-    found = subjects.rows_of(gallery, subject)
+    found = subjects.rows_of(gallery, subject, in_groups)
     details = subjects.details_of(found)
     hits = []
     for rows in found:

@@ -1,6 +1,6 @@
 """The background thread, and the same jobs on demand: compaction, erasure and checking.
 
-The thread also archives the receipts of request ids.
+The thread also deletes the subjects who have expired, and archives the receipts of request ids.
 
 They take turns under one lock, so that no block is in the making while the folder is swept.
 """
@@ -54,8 +54,11 @@ class Maintenance:
         self._stopping.set()
         self._wake.set()
         self._thread.join()
+        if self._store.takes_no_writes:
+            return
         try:
-            if self._store.state.unerased_since is not None and not self._store.takes_no_writes:
+            self._writer.delete_expired()
+            if self._store.state.unerased_since is not None:
                 self.erase()
         except StorageError as error:
             raise type(error)(
@@ -64,7 +67,12 @@ class Maintenance:
 
     def _run(self) -> None:
         # A job that fails waits its own time, and holds up no other.
-        timed_jobs = self._erase_if_due, self._scrub_if_due, self._close_idle_tails
+        timed_jobs = (
+            self._writer.delete_expired,
+            self._erase_if_due,
+            self._scrub_if_due,
+            self._close_idle_tails,
+        )
         not_before = dict.fromkeys((*timed_jobs, self._archive_receipts, self._compact_once), 0.0)
         while not self._stopping.is_set():
             self._wake.clear()
@@ -195,6 +203,7 @@ class Maintenance:
 
     def purge(self) -> None:
         """Erase now, and wait until no search or backup still reads an erased file."""
+        self._writer.delete_expired()
         self.erase()
         self._store.confirm_erasure(_READERS_WAIT_S)
 

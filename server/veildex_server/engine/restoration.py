@@ -11,7 +11,7 @@ import numpy as np
 
 from veildex import results
 from veildex.errors import FolderError
-from veildex_server.engine import subjects
+from veildex_server.engine import editing, subjects
 from veildex_server.engine.values import Details
 from veildex_server.storage import backup, disk
 from veildex_server.storage.draft import Draft
@@ -57,6 +57,7 @@ def _delete(draft: Draft, gallery: Gallery, enrolments: Collection[int]) -> list
     gallery = draft.state.gallery(gallery.name)
     gone = holders.recoded(np.flatnonzero(~subjects.known_among(holders, gallery.find(holders)))).tolist()
     draft.put(replace(gallery, subjects=gallery.subjects - len(gone)))
+    editing.forget(draft, gallery.name, editing.ranked(gone))
     return gone
 
 

@@ -8,11 +8,13 @@ import ctypes
 import mmap
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from veildex import limits, names
 from veildex.errors import FormatMismatchError, InvalidInputError, LimitError, TemplateSizeError
@@ -26,13 +28,14 @@ from veildex_server.engine.values import (
     RowBatch,
     WriteIdentity,
 )
-from veildex_server.kernels.jit import Codes, Words
+from veildex_server.kernels.jit import Codes, Ints, Words
 from veildex_server.storage import details, disk
 from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.texts import Texts, zero_codes
 
 UNSET = "\x01"  # in a column of details: the subject keeps what they have
-_UNSET_COLUMN = Texts.of([UNSET])
+_ALWAYS_DIGESTED = ("groups", "attributes", "suspended")  # Stored receipts depend on it.
+_NO_DIGEST = xxhash.xxh3_64().digest()
 _MEMORY_BYTES_MAX = 1 << 24
 _SMALL_BYTES_MAX = 1 << 14
 # glibc keeps the hundreds of megabytes that a bulk load has freed, unless asked.
@@ -145,8 +148,6 @@ def _hash(text: str | None) -> int:
 
 
 def _column(parts: Sequence[_PartDetails], name: str) -> Texts:
-    if not any(name in texts for part in parts for texts in part.table):
-        return _UNSET_COLUMN.recoded(zero_codes(sum(part.rows for part in parts)))
     entries: list[str] = []
     codes: list[Codes] = []
     for part in parts:
@@ -167,6 +168,7 @@ class StagedRows:
         self._templates = _Spool(folder, formats[-1])
         self._old_templates = _Spool(folder, formats[0])
         self._details: list[_PartDetails] = []
+        self._from_enrolments: list[Ints] = []
         self._text_bytes = 0
         self._templates_digest = xxhash.xxh3_64()
 
@@ -185,17 +187,21 @@ class StagedRows:
             )
         if not count:
             return
-        self.subject_ids.append(_joined_ids(batch.subjects, self.count))
-        self._details.append(_details_of(batch))
-        self._count_in(count)
+        self._add_labels(batch)
         self._templates.add(bits)
         self._templates_digest.update(self._templates.pieces[-1])
         self._templates.spill()
         if len(self._formats) > 1 and self.options.mode != Mode.ADD:
             self._add_old_templates(batch)
+        if len(batch.from_enrolments) != (count if self.options.from_templates else 0):
+            raise InvalidInputError("from_enrolments goes with a renewal, and needs an id for every row")
+        if batch.from_enrolments:
+            self._from_enrolments.append(np.array(batch.from_enrolments, np.uint64).view(np.int64))
 
-    def _count_in(self, rows: int) -> None:
-        self.count += rows
+    def _add_labels(self, batch: RowBatch) -> None:
+        self.subject_ids.append(_joined_ids(batch.subjects, self.count))
+        self._details.append(_details_of(batch))
+        self.count += len(batch.subjects)
         _require_few_enough(self.count)
         self._text_bytes += len(self.subject_ids[-1])
         for texts in self._details[-1].table:
@@ -221,7 +227,13 @@ class StagedRows:
         for ids in self.subject_ids:
             subjects.update(ids)
         digests = [self._templates_digest.digest(), subjects.digest()]
-        return b"".join(digests + [self._details_digest(name) for name in details.DETAIL_COLUMNS])
+        given = self._given_details()
+        digests += [self._details_digest(name) if name in given else _NO_DIGEST for name in _ALWAYS_DIGESTED]
+        return b"".join(digests + [self._details_digest(n) for n in given if n not in _ALWAYS_DIGESTED])
+
+    def _given_details(self) -> list[str]:
+        given = {name for part in self._details for texts in part.table for name in texts}
+        return [name for name in details.DETAIL_COLUMNS if name in given]
 
     def _details_digest(self, name: str) -> bytes:
         """Of each row that sets this detail: its number, and a hash of its value."""
@@ -264,15 +276,48 @@ class StagedRows:
         return WriteIdentity(request.id, request.content + self.digest(), request.check)
 
     def rows(self) -> StoredRows:
-        """With ranked subjects, and as yet no enrolment ids."""
+        """With ranked subjects, only the details that are given, and no ids but any `from_enrolments`."""
         subjects = Texts.from_bytes(b"".join(self.subject_ids)).canonical()
-        columns = (_column(self._details, name) for name in details.DETAIL_COLUMNS)
-        return StoredRows(self._templates.words(), None, np.zeros(self.count, np.int64), subjects, *columns)
+        columns = {name: _column(self._details, name) for name in self._given_details()}
+        ids = (
+            np.concatenate(self._from_enrolments) if self._from_enrolments else np.zeros(self.count, np.int64)
+        )
+        return StoredRows(self._templates.words(), None, ids, subjects, columns)
 
     def old_words(self) -> Words | None:
         """The same captures in the old format of a renewal, if every row came with one."""
         words = self._old_templates.words()
         return words if len(words) == self.count else None
+
+
+class StagedRoster(StagedRows):
+    """The rows of a roster, some of which may have no template."""
+
+    NO_TEMPLATE = -1  # such a row's position
+
+    def __init__(self, folder: Path, gallery: str, formats: Sequence[TemplateFormat]) -> None:
+        super().__init__(folder, gallery, formats, EnrolOptions())
+        self._without_templates: list[slice] = []
+
+    def add_listed(self, batch: RowBatch) -> None:
+        """Subjects who keep their templates."""
+        if batch.subjects:
+            self._without_templates.append(slice(self.count, self.count + len(batch.subjects)))
+            self._add_labels(batch)
+
+    def _has_template(self) -> NDArray[np.bool_]:
+        has_template = np.ones(self.count, bool)
+        for rows in self._without_templates:
+            has_template[rows] = False
+        return has_template
+
+    def digest(self) -> bytes:
+        return super().digest() + xxhash.xxh3_64_digest(self._has_template().data)
+
+    def rows(self) -> StoredRows:
+        has_template = self._has_template()
+        positions = np.where(has_template, has_template.cumsum() - 1, self.NO_TEMPLATE)
+        return replace(super().rows(), positions=positions)
 
 
 class StagedStrangers:

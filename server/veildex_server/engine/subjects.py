@@ -1,4 +1,4 @@
-"""Find, list and change the subjects of a gallery, and their single enrolments."""
+"""Find, list, update and delete the subjects of a gallery. `identities` changes who is who."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -6,17 +6,18 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from veildex import limits, names, results
-from veildex.errors import EnrolmentNotFoundError, InvalidInputError, LimitError, SubjectNotFoundError
+from veildex import limits, moments, results
+from veildex.errors import EnrolmentNotFoundError, LimitError, SubjectNotFoundError
+from veildex_server.engine import editing
 from veildex_server.engine.galleries import require_renewal
 from veildex_server.engine.values import NO_IDS, Details, Effect
 from veildex_server.kernels.jit import Ints
+from veildex_server.storage.details import decode_time
 from veildex_server.storage.draft import Draft
+from veildex_server.storage.rows import ENROLLED_AT
 from veildex_server.storage.segment import Segment
 from veildex_server.storage.state import Gallery, Selection
 from veildex_server.storage.texts import Texts, zero_codes
-
-_NO_DETAILS = Details((), {}, False)
 
 
 def known_among(subjects: Texts, found: Sequence[Selection]) -> NDArray[np.bool_]:
@@ -32,6 +33,8 @@ def require_all_known(gallery: Gallery, subjects: Texts, known: NDArray[np.bool_
         first = subjects[int(np.flatnonzero(~known[subjects.codes])[0])]
         others = int((~known).sum()) - 1
         more = f", nor {others:,} more of those named" if others else ""
+        for _, holder in editing.holders(gallery, "aliases", Texts.of([first])):
+            more = f" (who was merged into {holder!r}){more}"
         raise SubjectNotFoundError(
             f"gallery {gallery.name!r} has no subject {first!r}{more}; nothing was changed"
         )
@@ -45,10 +48,12 @@ def require_room(subject: str, templates: int) -> None:
         )
 
 
-def rows_of(gallery: Gallery, subject: str) -> list[Selection]:
-    """A subject's live rows, of which there is at least one."""
+def rows_of(gallery: Gallery, subject: str, groups: Sequence[str] | None = None) -> list[Selection]:
+    """A subject's live rows, of which there is at least one. With `groups`, they must be in one of them."""
     wanted = Texts.of([subject])
     found = gallery.find(wanted)
+    if groups is not None and not (found and found[0].segment.in_groups(groups, found[0].positions)[0]):
+        raise SubjectNotFoundError(f"gallery {gallery.name!r} has no subject {subject!r} in those groups")
     if not found:
         require_all_known(gallery, wanted, known_among(wanted, found))
     return found
@@ -75,11 +80,29 @@ def enrolments_of(found: Sequence[Selection]) -> Ints:
     return np.concatenate([NO_IDS, *(rows.enrolments for rows in found)])
 
 
-def describe(gallery: Gallery, subject: str) -> results.Subject:
-    found = rows_of(gallery, subject)
-    groups, attributes, suspended = details_of(found)
-    enrolments = sorted(enrolments_of(found).tolist())
-    return results.Subject(subject, enrolments, list(groups or ()), attributes or {}, bool(suspended))
+def describe(gallery: Gallery, subject: str, groups: Sequence[str] | None = None) -> results.Subject:
+    """With `groups` it shows no marks, which may name people outside them."""
+    found = rows_of(gallery, subject, groups)
+    details = details_of(found)
+    return results.Subject(
+        subject,
+        sorted(enrolments_of(found).tolist()),
+        list(details.groups or ()),
+        details.attributes or {},
+        bool(details.suspended),
+        moments.from_seconds(details.expires_at),
+        list(details.aliases or ()),
+        sorted(editing.marked(gallery, [subject])[subject]) if groups is None else [],
+    )
+
+
+def enrolment_times(gallery: Gallery, subject: str) -> list[float]:
+    """In the order of the enrolment ids. Release 0.1.0 kept none, which shows as 0."""
+    times: dict[int, float] = {}
+    for rows in rows_of(gallery, subject):
+        texts = rows.rows.column(ENROLLED_AT).tolist()
+        times.update(zip(rows.enrolments.tolist(), map(decode_time, texts), strict=True))
+    return [times[enrolment] for enrolment in sorted(times)]
 
 
 def _page_of(segment: Segment, after: Texts, limit: int, groups: Sequence[str] | None) -> dict[str, None]:
@@ -113,6 +136,7 @@ def delete(draft: Draft, name: str, subjects: Texts, missing_ok: bool) -> Effect
     if not missing_ok:
         require_all_known(gallery, subjects, known)
     draft.mutate(gallery, kill=found, subjects=-int(known.sum()))
+    editing.forget(draft, name, subjects)
     deleted = enrolments_of(found)
     return Effect(np.array([known.sum()]), about=deleted, deleted=deleted)
 
@@ -125,69 +149,22 @@ def delete_enrolment(draft: Draft, name: str, enrolment: int) -> Effect:
     effect = Effect(about=row.enrolments, deleted=row.enrolments)
     if len(siblings):
         effect.succeeded, effect.successors = row.enrolments, siblings[:1]
+    else:
+        editing.forget(draft, name, Texts.of([subject_of(row)]))
     return effect
 
 
-def _assign(
-    draft: Draft, gallery: Gallery, found: Sequence[Selection], subject: str, details: Details, gained: int
-) -> None:
-    """Give rows a subject and details. They keep their enrolment ids."""
-    add = [(rows.collection, rows.rows.assigned(subject, details)) for rows in found]
-    draft.mutate(gallery, kill=found, add=add, subjects=gained)
-
-
 def update(draft: Draft, name: str, subject: str, asked: Details) -> Effect:
-    gallery = draft.state.gallery(name)
-    found = rows_of(gallery, subject)
+    found = rows_of(draft.state.gallery(name), subject)
     before = details_of(found)
-    after = before._replace(**{field: new for field, new in asked._asdict().items() if new is not None})
+    after = before.updated(asked)
     if after != before:
-        _assign(draft, gallery, found, subject, after, 0)
+        editing.rewrite(draft, name, {subject: editing.Identity(subject, after)})
     enrolments = enrolments_of(found)
+    is_regrouped = (after.groups, after.expires_at) != (before.groups, before.expires_at)
     return Effect(
         about=enrolments,
         suspended=enrolments if asked.suspended else None,
         resumed=enrolments if asked.suspended is False else None,
-        regrouped=enrolments if after.groups != before.groups else None,
+        regrouped=enrolments if is_regrouped else None,
     )
-
-
-def _hand_over(draft: Draft, gallery: Gallery, moving: Sequence[Selection], to: str) -> Effect:
-    """Give some of one subject's rows to another. Suspension and groups follow the face.
-
-    Attributes describe the person, so they follow only the last of that person's rows.
-    """
-    source, target = rows_of(gallery, subject_of(moving[0])), gallery.find(Texts.of([to]))
-    moved, staying = enrolments_of(moving), enrolments_of(target)
-    require_room(to, len(moved) + len(staying))
-    source_is_emptied = len(moved) == len(enrolments_of(source))
-    brought, held = details_of(source), details_of(target) if target else _NO_DETAILS
-    attributes = dict(brought.attributes or {}) if source_is_emptied else {}
-    joined = Details(
-        names.groups([*{*(brought.groups or ()), *(held.groups or ())}]),
-        names.attributes(attributes | dict(held.attributes or {})),
-        bool(brought.suspended or held.suspended),
-    )
-    _assign(draft, gallery, moving, to, joined, (0 if target else 1) - source_is_emptied)
-    update(draft, gallery.name, to, joined)
-    both = np.concatenate((moved, staying))
-    return Effect(
-        about=both,
-        suspended=both if joined.suspended else None,
-        regrouped=both if not joined.groups == held.groups == brought.groups else None,
-    )
-
-
-def merge(draft: Draft, name: str, subject: str, into: str) -> Effect:
-    if subject == into:
-        raise InvalidInputError(f"cannot merge subject {subject!r} into themselves")
-    gallery = draft.state.gallery(name)
-    source = rows_of(gallery, subject)
-    rows_of(gallery, into)  # Unlike a move, a merge makes no new subject.
-    return _hand_over(draft, gallery, source, into)
-
-
-def move(draft: Draft, name: str, enrolment: int, to: str) -> Effect:
-    gallery = draft.state.gallery(name)
-    row = row_of(gallery, enrolment)
-    return Effect(about=row.enrolments) if subject_of(row) == to else _hand_over(draft, gallery, [row], to)

@@ -14,6 +14,7 @@ from veildex_server.storage.details import Details as Details
 
 NO_IDS: Ints = np.empty(0, np.int64)
 CallerCheck = Callable[[], None]  # raises if the caller has stopped waiting
+Pair = tuple[str, str]  # of subject ids
 
 
 class Packed(Protocol):
@@ -43,6 +44,7 @@ class RowBatch(NamedTuple):
     details: Sequence[Details] = ()  # none, one for all rows, or the table that the indexes point into
     detail_indexes: Sequence[int] = ()
     old_templates: Sequence[Packed] = ()  # during a renewal, the same captures in the old format
+    from_enrolments: Sequence[int] = ()  # for a renewal from templates, what each row was made from
 
 
 class EnrolOptions(NamedTuple):
@@ -50,6 +52,13 @@ class EnrolOptions(NamedTuple):
     keep_groups: bool = False  # The groups given join the subject's own.
     force: bool = False  # Skip the checks against the gallery.
     dry_run: bool = False  # Only check.
+    from_templates: bool = False  # A renewal's rows were made from the stored ones, and not from faces.
+
+
+class SyncOptions(NamedTuple):
+    max_removed: int | None = None
+    force: bool = False
+    dry_run: bool = False
 
 
 class CalibrationOptions(NamedTuple):
@@ -117,7 +126,7 @@ class Effect:
     deleted: Ints | None = None
     suspended: Ints | None = None
     resumed: Ints | None = None
-    regrouped: Ints | None = None
+    regrouped: Ints | None = None  # Their groups or their expiry changed.
     # Enrolments that went while their subject stayed, and for each the subject's enrolment that carries on.
     succeeded: Ints | None = None
     successors: Ints | None = None

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from veildex.errors import OverloadedError, UnavailableError
-from veildex_server.engine import enrolment, requests
+from veildex_server.engine import enrolment, expiry, requests
 from veildex_server.engine.staging import StagedRows
 from veildex_server.engine.values import Effect, WriteIdentity
 from veildex_server.storage import disk
@@ -51,10 +51,10 @@ class _Step(NamedTuple):
 
 
 class Writer:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, on_expiry: Callable[[str, Effect], None]) -> None:
         self.on_commit: Callable[[float], None] = lambda seconds: None
         self.upkeep_due = threading.Event()  # There is a new file to compact, or receipts to archive.
-        self._store = store
+        self._store, self._on_expiry = store, on_expiry
         self._queue: deque[_Job | _Exclusive] = deque()
         self._arrival = threading.Condition()
         self._closed = False
@@ -91,6 +91,21 @@ class Writer:
         job = _Job(partial(_enrol, [staged]), staged.gallery, request, staged)
         self._enqueue(job)
         return job.outcome
+
+    def delete_expired(self) -> None:
+        for name, gallery in self._store.state.galleries.items():
+            if expiry.is_due(gallery):
+                self._enqueue(job := self._expiry_job(name))
+                job.outcome.result()
+
+    def _expiry_job(self, name: str) -> _Job:
+        def tell(outcome: Future[Effect]) -> None:
+            if not outcome.exception() and outcome.result().deleted is not None:
+                self._on_expiry(name, outcome.result())
+
+        job = _Job(partial(expiry.delete_expired, name=name), name)
+        job.outcome.add_done_callback(tell)
+        return job
 
     def has_seen(self, name: str, request: WriteIdentity) -> bool:
         """Whether a write is a repeat, to which checks on the gallery as it now is do not apply."""
@@ -176,8 +191,15 @@ class Writer:
             self._queue.popleft()
         return jobs
 
+    def _base(self, group: list[_Step]) -> State:
+        return group[-1].draft.state if group else self._store.state
+
     def _add(self, jobs: list[_Job], group: list[_Step]) -> None:
-        base = group[-1].draft.state if group else self._store.state
+        base = self._base(group)
+        # Or a client's write could revive somebody who has expired, or give their expiry to a newcomer.
+        if jobs[0].request and (gallery := base.galleries.get(jobs[0].gallery)) and expiry.is_due(gallery):
+            self._add([self._expiry_job(gallery.name)], group)
+            base = self._base(group)
         try:
             group.append(self._draft(jobs, base, group))
         except Exception as error:

@@ -80,12 +80,12 @@ def _record(segment: Segment, format: TemplateFormat, hidden: Bytes | None) -> S
         forest=_forest_record(block.tree, format) if block and block.tree else _NO_FOREST,
         enrolments=address_of(rows.enrolments),
         subjects=_text_record(rows.subjects),
-        attributes=_text_record(rows.attributes),
+        attributes=_text_record(rows.column("attributes")),
     )
 
 
 def _excluded(segment: Segment, audience: Audience) -> Bytes | None:
-    suspended, masks = segment.rows.suspended, []
+    suspended, masks = segment.rows.column("suspended"), []
     if audience.groups is not None:
         masks.append(~segment.in_groups(audience.groups))
     if not audience.suspended_too and details.may_be_suspended(suspended):

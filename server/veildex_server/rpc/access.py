@@ -6,11 +6,12 @@ What is not listed is denied or hidden, so a new field is closed until it is ope
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+from veildex import names
 from veildex.errors import PermissionDeniedError
 from veildex.v1 import gallery_pb2 as pb
 from veildex.v1 import types_pb2
 
-IDENTIFY, SEARCH, ENROL, ADMIN = ROLES = ("identify", "search", "enrol", "admin")
+IDENTIFY, SEARCH, ENROL, BACKUP, ADMIN = ROLES = ("identify", "search", "enrol", "backup", "admin")
 
 
 class View(NamedTuple):
@@ -56,7 +57,7 @@ def _ask_decision(request: Any) -> None:
 
 
 def _ask_verdict(request: pb.VerifyRequest) -> None:
-    _require_only(request, ("gallery", "subject", "probes"))
+    _require_only(request, ("gallery", "subject", "probes", "groups"))
 
 
 def _show_decision(result: types_pb2.Result) -> None:
@@ -81,6 +82,17 @@ def _show_admissions(response: pb.EnrolIfNewResponse) -> None:
         for candidate in admission.candidates:
             _strip_blocker(candidate)
         admission.candidates.sort(key=lambda each: each.subject)  # Their order compared the distances.
+
+
+def confine(message: Any, groups: frozenset[str]) -> None:
+    """Keep a message that has a filter of `groups` to those of its token."""
+    if isinstance(message, types_pb2.Query) and message.HasField("enrolment"):
+        raise PermissionDeniedError("a token that is limited to groups may not search by a stored enrolment")
+    if not message.HasField("groups"):
+        message.groups.names.extend(groups)
+    for name in message.groups.names:
+        if names.normal(name) not in groups:
+            raise PermissionDeniedError(f"the token may not use a group named {name[:200]!r}")
 
 
 WHOLE = View()

@@ -18,6 +18,10 @@ from veildex.output import sync_folder
 from veildex_server.engine.values import Effect, Ints
 
 _log = logging.getLogger(__name__)
+EXPIRY = "Expire"  # in place of a method, on the line of subjects who have expired
+CONSEQUENCES = ("deleted", "suspended", "resumed", "regrouped")  # fields that hold ranges of enrolments
+_REMOVAL_MARK = "audit-removed-before-"  # and a day: the name of an empty file
+_DAY_S = 24 * 3600
 _LISTED_IDS_MAX = 1000
 _PENDING_LINES_MAX = 100_000
 _ANONYMOUS_PER_S_MAX = 10  # Someone with no token must not be able to fill the disk.
@@ -28,6 +32,17 @@ Fields = dict[str, Any]
 
 def file_name(day: str) -> str:
     return f"audit-{day}.jsonl"
+
+
+def files_in(folder: Path) -> list[Path]:
+    """The oldest first."""
+    return sorted(folder.glob(file_name("????-??-??")))
+
+
+def removed_before(folder: Path) -> str:
+    """The day before which the retention has removed files, or else nothing."""
+    marks = folder.glob(f"{_REMOVAL_MARK}*")
+    return max((path.name.removeprefix(_REMOVAL_MARK) for path in marks), default="")
 
 
 def day_of(moment: float) -> str:
@@ -81,7 +96,7 @@ def effect_fields(effect: Effect) -> Fields:
         fields["renewing"] = True
     if effect.threshold is not None:
         fields["threshold"] = effect.threshold
-    for name in ("deleted", "suspended", "resumed", "regrouped"):
+    for name in CONSEQUENCES:
         ids = getattr(effect, name)
         if ids is not None and len(ids):
             fields[name] = _ranges(ids)
@@ -96,9 +111,10 @@ def effect_fields(effect: Effect) -> Fields:
 class Audit:
     """Lines wait in memory for `flush`, and reach the disk itself at `sync`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, retention_days: int | None = None) -> None:
         self.failures = 0
-        self._folder = folder
+        self.folder, self._retention_days = folder, retention_days
+        self._retained_from = ""  # the day that the retention was last applied for
         self._lines: deque[Fields] = deque(maxlen=_PENDING_LINES_MAX)
         self._anonymous_second, self._anonymous_lines = 0, 0
         self._day, self._descriptor = "", -1
@@ -109,10 +125,11 @@ class Audit:
     def open(self) -> None:
         """Find out now, and not at the first line, that the log cannot be kept."""
         try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._open_today()
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with self._writing:
+                self._open_today()
         except OSError as error:
-            raise FolderError(f"cannot keep the audit log in {self._folder}: {error.strerror}") from None
+            raise FolderError(f"cannot keep the audit log in {self.folder}: {error.strerror}") from None
 
     def record(
         self, token: str | None, peer: str, method: str, gallery: str | None, code: str, fields: Fields
@@ -127,10 +144,33 @@ class Audit:
         call = {"token": token, "peer": peer, "method": method, "gallery": gallery, "code": code}
         self._lines.append({"time": timestamp(now), **call, **fields})
 
+    def record_expiry(self, gallery: str, effect: Effect) -> None:
+        self.record(None, "", EXPIRY, gallery, "OK", effect_fields(effect))
+        self.flush()
+
+    def apply_retention(self) -> None:
+        """Remove the files whose every line is too old. A mark first tells a restore that they are gone."""
+        if self._retention_days is None:
+            return
+        day = day_of(time.time() - self._retention_days * _DAY_S)
+        if day == self._retained_from:
+            return
+        try:
+            if old := [path for path in files_in(self.folder) if path.name < file_name(day)]:
+                marks = set(self.folder.glob(f"{_REMOVAL_MARK}*"))
+                mark = self.folder / f"{_REMOVAL_MARK}{max(day, removed_before(self.folder))}"
+                mark.touch(0o600)
+                sync_folder(self.folder)
+                for path in (*old, *(marks - {mark})):
+                    path.unlink()
+            self._retained_from = day
+        except OSError as error:
+            self._failed(error)
+
     def _open_today(self) -> None:
         if (day := day_of(time.time())) == self._day:
             return
-        descriptor = os.open(self._folder / file_name(day), os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        descriptor = os.open(self.folder / file_name(day), os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         old, self._descriptor, self._day = self._descriptor, descriptor, day
         if (size := os.fstat(descriptor).st_size) and os.pread(descriptor, 1, size - 1) != b"\n":
             self._unwritten = b"\n"  # A crash cut the last line short.
@@ -175,7 +215,7 @@ class Audit:
                 os.fsync(file)
             if self._is_new_file:
                 self._is_new_file = False
-                sync_folder(self._folder)
+                sync_folder(self.folder)
         except OSError as error:
             self._failed(error)
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from veildex import limits, names, wire
+from veildex import limits, moments, names, wire
 from veildex.errors import InvalidInputError
 from veildex.v1 import types_pb2
-from veildex_server.engine.values import Details, Packed, Query, RowBatch, WriteIdentity
+from veildex_server.engine.values import Details, Packed, Pair, Query, RowBatch, WriteIdentity
 from veildex_server.rpc.caller import Caller
 
 _REQUEST_ID_BYTES_MAX = 2 * limits.NAME_BYTES_MAX
@@ -35,12 +35,21 @@ def details(message: types_pb2.Details) -> Details:
         names.groups(message.groups.names) if message.HasField("groups") else None,
         names.attributes(message.attributes.values) if message.HasField("attributes") else None,
         wire.optional(message, "suspended"),
+        moments.checked(message.expires_at) if message.HasField("expires_at") else None,
     )
 
 
-def batch(rows: types_pb2.Rows, old_templates: Sequence[Packed] = ()) -> RowBatch:
+def pairs(messages: Sequence[types_pb2.Pair]) -> list[Pair]:
+    return [(names.subject(each.subject_a), names.subject(each.subject_b)) for each in messages]
+
+
+def batch(
+    rows: types_pb2.Rows, old_templates: Sequence[Packed] = (), from_enrolments: Sequence[int] = ()
+) -> RowBatch:
     table = [details(each) for each in rows.details]
-    return RowBatch(rows.subjects[:], rows.templates, table, rows.detail_indexes[:], old_templates)
+    return RowBatch(
+        rows.subjects[:], rows.templates, table, rows.detail_indexes[:], old_templates, from_enrolments
+    )
 
 
 def query(message: types_pb2.Query, decides: bool) -> Query:

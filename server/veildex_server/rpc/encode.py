@@ -46,8 +46,20 @@ def info(gallery: results.GalleryInfo) -> types_pb2.GalleryInfo:
 
 
 def subject(found: results.Subject) -> types_pb2.Subject:
-    details = wire.details_message(found.groups, found.attributes, found.suspended)
+    details = wire.details_message(
+        found.groups, found.attributes, found.suspended, found.expires_at, found.distinct_from
+    )
+    details.aliases.extend(found.aliases)
     return types_pb2.Subject(id=found.id, details=details, enrolments=found.enrolments)
+
+
+def roster_changes(changes: results.RosterChanges) -> pb.SyncResponse:
+    response = pb.SyncResponse(max_removed=changes.max_removed)
+    for kind, count in changes.counts.items():
+        getattr(response, kind).MergeFrom(pb.SyncResponse.Subjects(count=count, ids=getattr(changes, kind)))
+    for leaver, joiner in changes.likely_renames:
+        response.likely_renames.add(subject_a=leaver, subject_b=joiner)
+    return response
 
 
 def admission(found: Admission) -> pb.Admission:

@@ -24,6 +24,7 @@ from veildex_server.settings import Settings
 
 _SEARCH_CALLS_MAX = 8192
 _WRITE_CALLS_MAX = 1024
+_BACKUP_CALLS_MAX = 16
 _LARGE_WRITES_MAX = 8  # streams of more than one message's worth, which are staged on the disk
 _NAME_SHOWN_MAX = 200
 
@@ -104,6 +105,7 @@ class Guard:
         # So that no number of searches or enrolments can keep an administrator out.
         self._slots_by_role = dict.fromkeys((access.IDENTIFY, access.SEARCH), self._searches) | {
             access.ENROL: Slots("calls", _WRITE_CALLS_MAX),
+            access.BACKUP: Slots("calls", _BACKUP_CALLS_MAX),
             access.ADMIN: Slots("calls", _WRITE_CALLS_MAX),
         }
 
@@ -117,11 +119,14 @@ class Guard:
                 authorization = value
         call.token = token = self._tokens.authenticate(authorization)
         call.token_name = token.name
+        token.require_live()
         view = method.policy.views.get(token.role)
         if view is None:
             raise PermissionDeniedError(f"a token with the role {token.role!r} may not call {method.name}")
         if method.policy.whole_folder and token.galleries is not None:
             raise PermissionDeniedError(f"{method.name} needs a token for all galleries")
+        if token.groups and not (method.policy.filtered or method.policy.shows_nobody):
+            raise PermissionDeniedError(f"a token that is limited to groups may not call {method.name}")
         call.view, call.caller = view, Caller(call.check, token.galleries)
         if method.is_search_stream:
             call.take(self.streams)
@@ -164,6 +169,8 @@ class Guard:
             _require_scope(call, method.gallery_of(request))
         if call.view.ask:
             call.view.ask(request)
+        if call.token.groups and method.policy.filtered:
+            access.confine(method.policy.filtered(request), call.token.groups)
         if method.policy.probes:
             is_batch = method.takes_stream or method.policy.writes
             call.probes = self._count(call.gallery or "", method.policy.probes(request)) if is_batch else 1
@@ -209,13 +216,13 @@ class Guard:
         """Cut off the calls whose client we have waited for too long, or should wait for no more."""
         now = time.monotonic()
         for call in [
-            each for each in self._open if stopping or each.connection.deadline < now or each.token.revoked
+            each for each in self._open if stopping or each.connection.deadline < now or each.token.why_void()
         ]:
             deadline, is_idle = call.connection.deadline, not call.has_request
             if deadline == math.inf or not call.task:
                 continue
-            if call.token.revoked:
-                call.cut_off_because = "the token has been revoked"
+            if reason := call.token.why_void():
+                call.cut_off_because = reason
             elif deadline < now:
                 call.cut_off_because = "the client kept the server waiting too long"
                 if not is_idle:

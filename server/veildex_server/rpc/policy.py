@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from veildex_server.engine.values import Packed
 from veildex_server.rpc import access
-from veildex_server.rpc.access import ADMIN, ENROL, IDENTIFY, SEARCH, View
+from veildex_server.rpc.access import ADMIN, BACKUP, ENROL, IDENTIFY, SEARCH, View
 
 
 class Queue(Enum):
@@ -32,6 +32,8 @@ class Policy(NamedTuple):
     whole_folder: bool = False  # It needs a token for all galleries.
     scopes_itself: bool = False  # It names no gallery, and the service applies `Caller.galleries`.
     decides: bool | None = None  # Of a search: whether it finds only subjects within the threshold.
+    filtered: Callable[[Any], Any] | None = None  # of a request: the message with its filter of `groups`
+    shows_nobody: bool = False  # With neither this nor a filter, a token limited to groups is refused.
     probes: Callable[[Any], Sequence[Packed]] | None = None  # of a request; they count against the rate
     reads: Callable[[Any], list[int]] | None = None  # the enrolments that a response shows, for the audit log
 
@@ -50,6 +52,7 @@ def _search(views: Mapping[str, View], *, decides: bool, streamed: bool) -> Poli
         views,
         Queue.SEARCH,
         decides=decides,
+        filtered=lambda request: request.query,
         probes=lambda request: request.query.probes,
         reads=lambda response: _nearest(response.results if streamed else (response.result,)),
     )
@@ -63,8 +66,10 @@ _FOLDER_WRITE = Policy(_ADMIN, Queue.UPKEEP, writes=True, whole_folder=True)
 _TOKEN_WRITE = Policy(_ADMIN, Queue.TOKENS, writes=True, whole_folder=True)
 
 POLICIES = {
-    "ListGalleries": Policy(_roles(IDENTIFY, SEARCH, ENROL), Queue.NONE, scopes_itself=True),
-    "GetGallery": Policy(_roles(SEARCH, ENROL, identify=access.FORMATS_ONLY), Queue.READ),
+    "ListGalleries": Policy(
+        _roles(IDENTIFY, SEARCH, ENROL, BACKUP), Queue.NONE, scopes_itself=True, shows_nobody=True
+    ),
+    "GetGallery": Policy(_roles(SEARCH, ENROL, identify=access.FORMATS_ONLY), Queue.READ, shows_nobody=True),
     "Identify": _search(_roles(SEARCH, identify=access.DECISION_ONLY), decides=True, streamed=False),
     "IdentifyStream": _search(_roles(SEARCH, identify=access.DECISIONS_ONLY), decides=True, streamed=True),
     "Search": _search(_roles(SEARCH), decides=False, streamed=False),
@@ -72,13 +77,18 @@ POLICIES = {
     "Verify": Policy(
         _roles(SEARCH, identify=access.VERDICT_ONLY),
         Queue.NONE,
+        filtered=lambda request: request,
         probes=lambda request: request.probes,
         reads=lambda response: [response.match.enrolment] if response.HasField("match") else [],
     ),
     "GetSubject": Policy(
-        _roles(SEARCH, ENROL), Queue.NONE, reads=lambda response: response.subject.enrolments[:]
+        _roles(SEARCH, ENROL),
+        Queue.NONE,
+        filtered=lambda request: request,
+        reads=lambda response: response.subject.enrolments[:],
     ),
-    "ListSubjects": Policy(_roles(SEARCH, ENROL), Queue.READ),
+    "ListSubjects": Policy(_roles(SEARCH, ENROL), Queue.READ, filtered=lambda request: request),
+    "ExportSubject": Policy(_ADMIN, Queue.UPKEEP, reads=lambda response: response.subject.enrolments[:]),
     "Enrol": _SUBJECT_WRITE,
     "EnrolIfNew": Policy(
         _roles(enrol=access.NO_DISTANCES),
@@ -87,7 +97,10 @@ POLICIES = {
         probes=lambda request: [request.rows.templates],
     ),
     "UpdateSubject": _SUBJECT_WRITE,
+    "RenameSubject": _SUBJECT_WRITE,
     "MergeSubjects": _SUBJECT_WRITE,
+    "Adjudicate": _SUBJECT_WRITE,
+    "Sync": _SUBJECT_WRITE,
     "MoveEnrolment": _SUBJECT_WRITE,
     "DeleteEnrolment": _SUBJECT_WRITE,
     "DeleteSubjects": _SUBJECT_WRITE,
@@ -99,7 +112,7 @@ POLICIES = {
     "FinishRenewal": _LONG_GALLERY_WRITE,
     "CancelRenewal": _GALLERY_WRITE,
     "Export": Policy(_ADMIN, Queue.READ),
-    "Backup": Policy(_ADMIN, Queue.READ, whole_folder=True),
+    "Backup": Policy(_roles(BACKUP), Queue.READ, whole_folder=True),
     "Check": Policy(_ADMIN, Queue.UPKEEP, whole_folder=True),
     "Purge": _FOLDER_WRITE,
     "Compact": _FOLDER_WRITE,

@@ -17,9 +17,9 @@ from veildex_server.engine.restoration import LaterChanges
 from veildex_server.rpc import audit
 from veildex_server.rpc.policy import POLICIES
 
-_WRITES = "|".join(name for name, policy in POLICIES.items() if policy.writes)
+_WRITES = "|".join([audit.EXPIRY, *(name for name, policy in POLICIES.items() if policy.writes)])
 _IS_WRITE = re.compile(f'"method":"(?:{_WRITES})"'.encode())
-_CONSEQUENCES = {"deleted", "suspended", "resumed", "regrouped", "succeeded", "renewing"}
+_CONSEQUENCES = {*audit.CONSEQUENCES, "succeeded", "renewing"}
 _LOGGED_WITHIN_S = 0.001  # A line's own time is cut to milliseconds.
 
 
@@ -64,14 +64,14 @@ def _follow(line: audit.Fields, later: LaterChanges, lineage: _Lineage) -> None:
     method, succeeded = line["method"], line.get("succeeded", ())
     if method != "DeleteEnrolment":  # Those that it carried on pass to its successor, and stay.
         later.deleted.update(named("deleted"))
-    if method == "Enrol" and not line.get("renewing"):
+    if method in ("Enrol", "Sync") and not line.get("renewing"):
         later.changed.update(lineage.with_predecessors(audit.expand(run[:2] for run in succeeded)))
     lineage.succeed(succeeded)
     if method == "DeleteEnrolment":
         later.deleted.update(named("deleted"))
     later.suspended |= dict.fromkeys(named("suspended"), True) | dict.fromkeys(named("resumed"), False)
     later.changed.update(named("regrouped"))
-    if method in ("MergeSubjects", "MoveEnrolment"):
+    if method in ("MergeSubjects", "MoveEnrolment", "RenameSubject", "Adjudicate"):
         later.changed.update(lineage.with_predecessors(_about(line)))
     later.dropped |= method == "DropGallery"
     later.renewed |= method == "FinishRenewal" or bool(line.get("renewing"))
@@ -80,15 +80,20 @@ def _follow(line: audit.Fields, later: LaterChanges, lineage: _Lineage) -> None:
 
 def _writes(folders: Sequence[Path], since: float | None) -> Iterator[audit.Fields]:
     """The lines of the writes that were made, from the beginning of that day."""
-    paths = [path for folder in folders for path in folder.glob(audit.file_name("*"))]
+    paths = [path for folder in folders for path in audit.files_in(folder)]
+    first_day = audit.day_of(since or 0)
     for folder in folders:
         if not any(path.parent == folder for path in paths):
             raise InputFileError(
                 f"nothing was restored: {folder} has no audit log, such as audit-2027-01-31.jsonl"
             )
-    first_name = audit.file_name(audit.day_of(since or 0))
+        if (kept_from := audit.removed_before(folder)) > first_day:
+            raise InputFileError(
+                f"nothing was restored: the audit log in {folder} has been removed up to {kept_from}, so "
+                "people who were deleted after the backup would return; restore a later backup"
+            )
     for path in paths:
-        if path.name >= first_name:
+        if path.name >= audit.file_name(first_day):
             yield from _lines_of(path)
 
 

@@ -15,7 +15,7 @@ from veildex.v1 import gallery_pb2 as pb
 from veildex.v1 import types_pb2
 from veildex_server.engine.engine import Engine
 from veildex_server.engine.values import Answers, Packed, Query
-from veildex_server.rpc import decode, encode, uploads
+from veildex_server.rpc import decode, encode, history, uploads
 from veildex_server.rpc.caller import Caller
 
 _MESSAGE_CANDIDATES_MAX = 2000  # of the largest that there can be
@@ -24,10 +24,10 @@ _PATTERN_BITS_DEFAULT = 4
 
 
 class Service:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, read_history: history.Reader) -> None:
         self.on_answers: Callable[[Query, Answers], None] = lambda query, answers: None
         self.on_decision: Callable[[str, str, str], None] = lambda gallery, kind, outcome: None
-        self._engine = engine
+        self._engine, self._read_history = engine, read_history
 
     # Galleries
 
@@ -87,6 +87,9 @@ class Service:
 
     def DeleteSubjects(self, first: pb.DeleteSubjectsRequest, caller: Caller) -> uploads.Upload:
         return uploads.DeletionUpload(self._engine, first, caller)
+
+    def Sync(self, first: pb.SyncRequest, caller: Caller) -> uploads.Upload:
+        return uploads.SyncUpload(self._engine, first, caller)
 
     # Searching
 
@@ -155,7 +158,8 @@ class Service:
 
     def Verify(self, request: pb.VerifyRequest, caller: Caller) -> pb.VerifyResponse:
         name, subject = names.normal(request.gallery), names.subject(request.subject)
-        verdict = self._engine.verify(name, subject, request.probes[:], wire.optional(request, "threshold"))
+        threshold, groups = wire.optional(request, "threshold"), decode.group_filter(request)
+        verdict = self._engine.verify(name, subject, request.probes[:], threshold, groups)
         response = pb.VerifyResponse(distance=verdict.nearest.distance, suspended=verdict.suspended)
         if verdict.matched:
             encode.candidate(response.match, verdict.nearest)
@@ -165,8 +169,19 @@ class Service:
     # Subjects
 
     def GetSubject(self, request: pb.GetSubjectRequest, caller: Caller) -> pb.GetSubjectResponse:
-        found = self._engine.subject(names.normal(request.gallery), names.subject(request.subject))
+        name, subject = names.normal(request.gallery), names.subject(request.subject)
+        found = self._engine.subject(name, subject, decode.group_filter(request))
         return pb.GetSubjectResponse(subject=encode.subject(found))
+
+    def ExportSubject(
+        self, request: pb.ExportSubjectRequest, caller: Caller
+    ) -> Generator[pb.ExportSubjectResponse]:
+        name, subject = names.normal(request.gallery), names.subject(request.subject)
+        found, times = self._engine.subject_with_times(name, subject)
+        logged = self._read_history(found.enrolments, caller.check)
+        yield pb.ExportSubjectResponse(subject=encode.subject(found), enrolled_at=times)
+        for part in history.parts(logged):
+            yield pb.ExportSubjectResponse(history=part)
 
     def ListSubjects(self, request: pb.ListSubjectsRequest, caller: Caller) -> pb.ListSubjectsResponse:
         page = self._engine.subjects(
@@ -183,6 +198,23 @@ class Service:
         details = decode.details(request.details)
         caller.wrote(self._engine.update_subject(name, subject, details, decode.request(request, caller)))
         return pb.UpdateSubjectResponse()
+
+    def RenameSubject(self, request: pb.RenameSubjectRequest, caller: Caller) -> pb.RenameSubjectResponse:
+        subject, to = names.subject(request.subject), names.subject(request.to)
+        name = names.normal(request.gallery)
+        caller.wrote(self._engine.rename(name, subject, to, decode.request(request, caller)))
+        return pb.RenameSubjectResponse()
+
+    def Adjudicate(self, request: pb.AdjudicateRequest, caller: Caller) -> pb.AdjudicateResponse:
+        applicants, effect = self._engine.adjudicate(
+            names.normal(request.gallery),
+            decode.pairs(request.same),
+            decode.pairs(request.different),
+            decode.request(request, caller),
+            dry_run=request.dry_run,
+        )
+        merged, marked = caller.wrote(effect).answer.tolist()
+        return pb.AdjudicateResponse(merged=merged, marked=marked, applicants=applicants)
 
     def MergeSubjects(self, request: pb.MergeSubjectsRequest, caller: Caller) -> pb.MergeSubjectsResponse:
         subject, into = names.subject(request.subject), names.subject(request.into)
@@ -229,7 +261,8 @@ class Service:
     # The data folder
 
     def Export(self, request: pb.ExportRequest, caller: Caller) -> Generator[pb.ExportResponse]:
-        with closing(self._engine.export(names.normal(request.gallery))) as parts:
+        only = list(map(names.subject, request.subjects))
+        with closing(self._engine.export(names.normal(request.gallery), only)) as parts:
             for part in parts:
                 caller.check()
                 if isinstance(part, results.GalleryInfo):

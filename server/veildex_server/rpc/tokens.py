@@ -5,6 +5,7 @@ import json
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from google.protobuf import json_format
 
-from veildex import limits, names
+from veildex import limits, moments, names
 from veildex.errors import (
     AlreadyExistsError,
     AuthenticationError,
@@ -26,7 +27,7 @@ from veildex.errors import (
 from veildex.output import private_file
 from veildex.v1 import token_pb2 as pb
 from veildex_server.engine.replica import TOKENS_FILE_NAME, ReplicaEngine
-from veildex_server.rpc.access import ADMIN, ROLES
+from veildex_server.rpc.access import ADMIN, BACKUP, IDENTIFY, ROLES, SEARCH
 from veildex_server.rpc.caller import Caller
 from veildex_server.rpc.capacity import Rate
 
@@ -50,11 +51,17 @@ class Token:
         self.message, self.name, self.role = message, message.name, message.role
         self.galleries = None if message.all_galleries else frozenset(message.galleries)
         self.rate = Rate(message.probes_per_s) if message.probes_per_s else None
+        self.groups, self.expires_at = frozenset(message.groups), message.expires_at
         self.revoked = False
 
-    def require_live(self) -> None:
+    def why_void(self) -> str:
         if self.revoked:
-            raise AuthenticationError("the token has been revoked")
+            return "the token has been revoked"
+        return "the token has expired" if self.expires_at and self.expires_at <= time.time() else ""
+
+    def require_live(self) -> None:
+        if reason := self.why_void():
+            raise AuthenticationError(reason)
 
 
 def _checked(asked: pb.Token) -> pb.Token:
@@ -63,6 +70,12 @@ def _checked(asked: pb.Token) -> pb.Token:
     if asked.all_galleries == bool(asked.galleries):
         raise InvalidInputError("a token is for all galleries, or else for one or more that it names")
     limits.within("the number of a token's galleries", len(asked.galleries), 0, limits.GALLERIES_MAX)
+    if asked.role == BACKUP and asked.galleries:
+        raise InvalidInputError("a backup is of all galleries, so its token cannot be limited to some")
+    if asked.groups and asked.role not in (IDENTIFY, SEARCH):
+        raise InvalidInputError("only a token with the role 'identify' or 'search' can be limited to groups")
+    if asked.HasField("expires_at") and moments.checked(asked.expires_at) <= time.time():
+        raise InvalidInputError("the token's expiry has passed; create one that expires later")
     default_rate = 0 if asked.role == ADMIN else _PROBES_PER_S_DEFAULT
     return pb.Token(
         name=names.name(asked.name, "token"),
@@ -71,6 +84,8 @@ def _checked(asked: pb.Token) -> pb.Token:
         all_galleries=asked.all_galleries,
         probes_per_s=asked.probes_per_s if asked.HasField("probes_per_s") else default_rate,
         created=datetime.now(UTC).strftime("%FT%TZ"),
+        groups=names.groups(asked.groups),
+        expires_at=asked.expires_at or None,
     )
 
 
@@ -80,7 +95,8 @@ def _minted(asked: pb.Token) -> tuple[str, dict[str, Token]]:
 
 
 def _manages_tokens(tokens: Iterable[Token]) -> bool:
-    return any(token.role == ADMIN and token.galleries is None for token in tokens)
+    """For good, and not only until they expire."""
+    return any(token.role == ADMIN and token.galleries is None and not token.expires_at for token in tokens)
 
 
 def _parsed(stored: bytes) -> dict[str, Token]:
@@ -186,7 +202,9 @@ class Tokens:
             caller.check()
             self._commit(self._by_hash | new)
         made = messages[-1]
-        caller.did(target=made.name, role=made.role, galleries=made.galleries[:] or None)
+        limited = {"groups": made.groups[:], "expires_at": made.expires_at}
+        given = {name: value for name, value in limited.items() if value}
+        caller.did(target=made.name, role=made.role, galleries=made.galleries[:] or None, **given)
         return pb.CreateTokenResponse(secret=secret)
 
     def ListTokens(self, request: pb.ListTokensRequest, caller: Caller) -> pb.ListTokensResponse:

@@ -5,11 +5,11 @@ from concurrent.futures import Future
 from contextlib import closing
 from typing import Any
 
-from veildex import names
+from veildex import names, wire
 from veildex.errors import InvalidInputError
 from veildex.v1 import gallery_pb2 as pb
 from veildex_server.engine.engine import Engine
-from veildex_server.engine.values import CalibrationOptions, Effect, EnrolOptions, Mode
+from veildex_server.engine.values import CalibrationOptions, Effect, EnrolOptions, Mode, SyncOptions
 from veildex_server.rpc import decode, encode
 from veildex_server.rpc.caller import Caller
 
@@ -76,14 +76,18 @@ class EnrolmentUpload(Upload):
         super().__init__(engine, first, caller)
         if first.mode not in _MODES:
             raise InvalidInputError(f"the mode {first.mode} is unknown")
-        options = EnrolOptions(_MODES[first.mode], first.keep_groups, first.force, first.dry_run)
+        mode = _MODES[first.mode]
+        from_templates = mode == Mode.RENEW and bool(first.from_enrolments)
+        options = EnrolOptions(
+            mode, first.keep_groups, first.force or from_templates, first.dry_run, from_templates
+        )
         content = f"{first.mode}{'+' if first.keep_groups else ''}{self._gallery}"
         self._request = decode.request(first, caller, content.encode())
         self._staged = engine.stage_rows(self._gallery, options)
 
     def _stage(self, message: pb.EnrolRequest) -> int:
         if message.HasField("rows"):
-            self._staged.add(decode.batch(message.rows, message.old_templates))
+            self._staged.add(decode.batch(message.rows, message.old_templates, message.from_enrolments))
         return self._staged.count
 
     def _write(self) -> list[pb.EnrolResponse]:
@@ -103,6 +107,27 @@ class EnrolmentUpload(Upload):
         ids, step = self._caller.wrote(effect).answer, _MESSAGE_ENROLMENTS_MAX
         parts = (ids[first : first + step] for first in range(0, len(ids) or 1, step))
         return [pb.EnrolResponse(enrolments=part.tolist()) for part in parts]
+
+    def close(self) -> None:
+        self._staged.close()
+
+
+class SyncUpload(Upload):
+    def __init__(self, engine: Engine, first: pb.SyncRequest, caller: Caller) -> None:
+        super().__init__(engine, first, caller)
+        self._options = SyncOptions(wire.optional(first, "max_removed"), first.force, first.dry_run)
+        self._request = decode.request(first, caller, self._gallery.encode())
+        self._staged = engine.stage_roster(self._gallery)
+
+    def _stage(self, message: pb.SyncRequest) -> int:
+        add = self._staged.add if message.rows.HasField("templates") else self._staged.add_listed
+        add(decode.batch(message.rows))
+        return self._staged.count
+
+    def _write(self) -> list[pb.SyncResponse]:
+        changes, effect = self._engine.sync(self._staged, self._options, self._request)
+        self._caller.wrote(effect)
+        return [encode.roster_changes(changes)]
 
     def close(self) -> None:
         self._staged.close()

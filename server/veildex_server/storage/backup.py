@@ -49,7 +49,8 @@ def damaged_galleries(state: State) -> list[str]:
 
 def _bundles_of(gallery: Gallery) -> Iterator[bytes]:
     for index, segment in gallery.segments():
-        for rows in segment.live_pieces(_PIECE_BYTES // gallery.collections[index].format.row_bytes):
+        piece_rows = _PIECE_BYTES // gallery.collections[index].format.row_bytes
+        for rows in segment.pieces(segment.live_rows(), piece_rows):
             yield bundle.pack({"gallery": gallery.name, "collection": index}, rows.sections())
     if kept := gallery.collections[0].strangers:
         yield bundle.pack({"strangers_of": gallery.name}, {"templates": kept.words})

@@ -4,7 +4,7 @@ A block has its rows sorted by bin, their bit planes, its own sorted table of su
 gallery has trees, their leaf lists. Its bins and tree nodes are kept in the catalog.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from veildex_server.kernels.texts import order_by
 from veildex_server.storage import bundle, disk
 from veildex_server.storage.damage import require
 from veildex_server.storage.mapping import FileMap
-from veildex_server.storage.rows import COLUMNS, StoredRows
+from veildex_server.storage.rows import StoredRows, columns_in
 from veildex_server.storage.segment import Block, Segment, Tree, file_name
 from veildex_server.storage.texts import Texts
 
@@ -101,10 +101,15 @@ def write(
     def pieces(rows: int) -> Iterator[Words]:
         return (gather(order[at : at + rows]) for at in range(0, count, rows))
 
-    columns = [Texts.concatenate([getattr(part, name).pruned() for part in parts]) for name in COLUMNS]
-    enrolments = np.concatenate([part.enrolments for part in parts])[order]
+    def in_order(columns: Iterable[Texts]) -> Texts:
+        return Texts.concatenate([column.pruned() for column in columns]).canonical().take(order)
+
     rows = StoredRows(
-        parts[0].source, None, enrolments, *(column.canonical().take(order) for column in columns)
+        parts[0].source,
+        None,
+        np.concatenate([part.enrolments for part in parts])[order],
+        in_order(part.subjects for part in parts),
+        {name: in_order(part.column(name) for part in parts) for name in columns_in(parts)},
     )
     sections: dict[str, bundle.Section] = {
         **rows.sections(),

@@ -1,15 +1,16 @@
 """The invariants of a gallery whose files have passed their checksums. No message names a subject."""
 
-import json
 from collections.abc import Iterator
 
 import numpy as np
 
+from veildex import moments
 from veildex.templates import TemplateFormat
 from veildex_server.kernels.jit import Codes, Words
 from veildex_server.kernels.patterns import most_frequent
 from veildex_server.storage import blocks
-from veildex_server.storage.details import DETAIL_COLUMNS
+from veildex_server.storage.details import DECODERS, DETAIL_COLUMNS, decode_time
+from veildex_server.storage.rows import ENROLLED_AT
 from veildex_server.storage.segment import Segment
 from veildex_server.storage.state import Gallery, distinct_subjects
 from veildex_server.storage.texts import Texts
@@ -43,10 +44,14 @@ def _block_problems(segment: Segment, format: TemplateFormat, pattern_bits: int)
             yield "has a tree that does not match its rows"
 
 
-def _are_attributes(text: str) -> bool:
+def _is_well_formed(name: str, text: str) -> bool:
     try:
-        return all(isinstance(value, str) for value in json.loads(text or "{}").values())
-    except (ValueError, AttributeError, RecursionError):
+        if name in ("expires_at", ENROLLED_AT):
+            return 0 <= decode_time(text) <= moments.SECONDS_MAX
+        value = DECODERS[name](text)
+        texts = value.values() if name == "attributes" else () if name == "suspended" else value
+        return all(isinstance(each, str) for each in texts)
+    except (ValueError, TypeError, AttributeError, RecursionError):
         return False
 
 
@@ -62,8 +67,10 @@ def row_problems(gallery: Gallery, next_enrolment: int) -> Iterator[str]:
     """Those that are not of an index."""
     segments = [segment for _, segment in gallery.segments()]
     for segment in segments:
-        if not all(map(_are_attributes, segment.rows.attributes.data.tobytes().decode().split("\0"))):
-            yield f"{segment.file_name} has malformed attributes"
+        for name, column in segment.rows.columns.items():
+            if not all(_is_well_formed(name, text) for text in column.table()):
+                yield f"{segment.file_name} has malformed {name}"
+                return
     subjects = distinct_subjects(segments)
     if subjects.entries != gallery.subjects:
         yield f"its record counts {gallery.subjects} subjects, and its rows hold {subjects.entries}"
@@ -74,8 +81,10 @@ def row_problems(gallery: Gallery, next_enrolment: int) -> Iterator[str]:
     if enrolments[0] < 1 or enrolments[-1] >= next_enrolment or not np.diff(enrolments).all():
         yield "an enrolment id is used twice, or could be"
     for name in DETAIL_COLUMNS:
-        codes = Texts.concatenate([getattr(rows, name) for rows in live]).canonical().codes
+        codes = Texts.concatenate([rows.column(name) for rows in live]).canonical().codes
         settled = np.empty(subjects.entries, np.uint32)
         settled[subjects.codes] = codes
         if not np.array_equal(settled[subjects.codes], codes):
             yield f"the rows of a subject disagree on {name!r}"
+    if gallery.mentioning("aliases", subjects):
+        yield "an id is both a subject's and an alias"

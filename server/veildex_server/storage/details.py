@@ -1,13 +1,16 @@
 """A subject's details, and the text that each is stored as. No other module knows that encoding.
 
-groups      "\\n" before and after each name, or empty
-attributes  a JSON object, or empty
-suspended   "1" or empty
+groups         "\\n" before and after each name, or empty
+attributes     a JSON object, or empty
+suspended      "1" or empty
+expires_at     Unix seconds, or empty
+aliases        a JSON list of ids, or empty
+distinct_from  the same
 """
 
 import json
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,17 +18,25 @@ from numpy.typing import NDArray
 from veildex_server.storage.texts import Texts
 
 _SUSPENDED = "1"
+NEVER = 0.0
 
 
 class Details(NamedTuple):
-    """In a write, a field that is None stays as it is."""
+    """In a write, a field that is None stays as it is. Tuples are sorted."""
 
-    groups: tuple[str, ...] | None = None  # sorted
+    groups: tuple[str, ...] | None = None
     attributes: Mapping[str, str] | None = None
     suspended: bool | None = None
+    expires_at: float | None = None
+    aliases: tuple[str, ...] | None = None  # the ids that were merged into this one
+    distinct_from: tuple[str, ...] | None = None  # Only one of two people who are marked has the other's id.
+
+    def updated(self, given: "Details") -> "Details":
+        return Details._make(old if new is None else new for old, new in zip(self, given, strict=True))
 
 
 DETAIL_COLUMNS = Details._fields
+NO_DETAILS = Details((), {}, False, NEVER, (), ())
 
 
 def encode_groups(groups: Iterable[str]) -> str:
@@ -42,21 +53,49 @@ def decode_attributes(text: str) -> dict[str, str]:
     return attributes
 
 
+def _compact_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")) if value else ""
+
+
+def decode_ids(text: str) -> tuple[str, ...]:
+    return tuple(json.loads(text)) if text else ()
+
+
+def encode_time(moment: float) -> str:
+    return repr(moment) if moment else ""
+
+
+def decode_time(text: str) -> float:
+    return float(text) if text else NEVER
+
+
+_ENCODERS: dict[str, Callable[[Any], str]] = {
+    "groups": encode_groups,
+    "attributes": _compact_json,
+    "suspended": lambda suspended: _SUSPENDED if suspended else "",
+    "expires_at": encode_time,
+    "aliases": _compact_json,
+    "distinct_from": _compact_json,
+}
+DECODERS: dict[str, Callable[[str], Any]] = {
+    "groups": decode_groups,
+    "attributes": decode_attributes,
+    "suspended": bool,
+    "expires_at": decode_time,
+    "aliases": decode_ids,
+    "distinct_from": decode_ids,
+}
+
+
 def encode(details: Details) -> dict[str, str]:
     """The text for each column whose field is not None."""
-    texts = {}
-    if details.groups is not None:
-        texts["groups"] = encode_groups(details.groups)
-    if details.attributes is not None:
-        compact = json.dumps(details.attributes, ensure_ascii=False, separators=(",", ":"))
-        texts["attributes"] = compact if details.attributes else ""
-    if details.suspended is not None:
-        texts["suspended"] = _SUSPENDED if details.suspended else ""
-    return texts
+    fields = zip(DETAIL_COLUMNS, details, strict=True)
+    return {name: _ENCODERS[name](value) for name, value in fields if value is not None}
 
 
-def decode(groups: str, attributes: str, suspended: str) -> Details:
-    return Details(decode_groups(groups), decode_attributes(attributes), bool(suspended))
+def decode(texts: Mapping[str, str]) -> Details:
+    """The reverse of `encode`."""
+    return Details(**{name: DECODERS[name](text) for name, text in texts.items() if name in DECODERS})
 
 
 def in_group(groups: Texts, name: str) -> NDArray[np.bool_]:

@@ -82,14 +82,10 @@ class Draft:
 
         `kill` names each segment at most once. `subjects` is what the number of subjects gains.
         """
-        collections = list(gallery.collections)
-        for dying in kill:
-            if len(dying.positions):
-                survivor = [dying.segment.killing(dying.positions)]
-                collections[dying.collection] = collections[dying.collection].with_segments(
-                    survivor, survivor
-                )
-                self.owe_erasure()
+        survivors = gallery.without(kill)
+        if survivors is not gallery:
+            self.owe_erasure()
+        collections = list(survivors.collections)
         added: dict[int, list[StoredRows]] = {}
         for index, rows in add:
             if len(rows):

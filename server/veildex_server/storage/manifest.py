@@ -76,7 +76,12 @@ def require_known_version(version: int, what: str) -> None:
 def describe(gallery: Gallery) -> dict[str, Any]:
     """A gallery without its segments, as JSON values."""
     collections = [
-        {"format": each.format.to_dict(), "threshold": each.threshold, "calibration": each.calibration}
+        {
+            "format": each.format.to_dict(),
+            "threshold": each.threshold,
+            "calibration": each.calibration,
+            "renewals_from_templates": each.renewals_from_templates,
+        }
         for each in gallery.collections
     ]
     settings = {name: getattr(gallery, name) for name in ("name", "id", "pattern_bits", "tree", "subjects")}
@@ -94,7 +99,9 @@ def _collection(values: Mapping[str, Any]) -> Collection:
     format, threshold = TemplateFormat.from_dict(values["format"]), values["threshold"]
     require(all(isinstance(value, int) for value in (format.per_subject, *format.parameters.values())))
     calibration = None if values["calibration"] is None else _calibration(values["calibration"])
-    return Collection(format, None if threshold is None else whole(threshold, 0, format.symbols), calibration)
+    threshold = None if threshold is None else whole(threshold, 0, format.symbols)
+    renewals = whole(values.get("renewals_from_templates", 0), 0, 1 << 31)
+    return Collection(format, threshold, calibration, renewals_from_templates=renewals)
 
 
 def from_description(values: Mapping[str, Any]) -> Gallery:

@@ -10,14 +10,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from veildex import results
+from veildex import moments, results
 from veildex.templates import TemplateFormat, Templates
 from veildex_server.kernels.jit import Bytes, Ints, Words
 from veildex_server.storage import details
 from veildex_server.storage.damage import require
-from veildex_server.storage.texts import Texts
+from veildex_server.storage.texts import Texts, zero_codes
 
-COLUMNS = ("subjects", *details.DETAIL_COLUMNS)
+ENROLLED_AT = "enrolled_at"  # in Unix seconds. Unlike a detail, it is the row's own.
+COLUMNS = (*details.DETAIL_COLUMNS, ENROLLED_AT)
 
 
 def to_words(packed: Bytes) -> Words:
@@ -36,12 +37,13 @@ class StoredRows:
     positions: Ints | None  # of each row in `source`, or None for all in order
     enrolments: Ints
     subjects: Texts
-    groups: Texts  # This and the rest are as `storage.details` encodes them.
-    attributes: Texts
-    suspended: Texts
+    columns: Mapping[str, Texts]  # Those of `COLUMNS` that are left out are blank, and cost nothing.
 
     def __len__(self) -> int:
         return len(self.enrolments)
+
+    def column(self, name: str) -> Texts:
+        return self.columns[name] if name in self.columns else Texts.blank(len(self))
 
     def words(self, rows: NDArray[Any] | None = None) -> Words:
         """The templates of the given rows, or of all."""
@@ -52,76 +54,86 @@ class StoredRows:
         return rows if self.positions is None else self.positions[rows]
 
     def details_of(self, row: int) -> details.Details:
-        return details.decode(self.groups[row], self.attributes[row], self.suspended[row])
+        texts = {name: column[row] for name, column in self.columns.items()}
+        return details.NO_DETAILS.updated(details.decode(texts))
 
-    def assigned(self, subject: str, new: details.Details) -> "StoredRows":
-        """The same templates and enrolment ids, all of one subject, with those details that are given."""
-        texts = {"subjects": subject, **details.encode(new)}
-        return self.with_columns(
-            {name: Texts.of([text]).take(self.enrolments) for name, text in texts.items()}
-        )
+    def with_subjects(self, subjects: Texts) -> "StoredRows":
+        return StoredRows(self.source, self.positions, self.enrolments, subjects, self.columns)
 
     def with_columns(self, columns: Mapping[str, Texts]) -> "StoredRows":
-        merged = (columns[name] if name in columns else getattr(self, name) for name in COLUMNS)
-        return StoredRows(self.source, self.positions, self.enrolments, *merged)
+        merged = {**self.columns, **columns}
+        return StoredRows(self.source, self.positions, self.enrolments, self.subjects, merged)
 
     def unpacked(self, format: TemplateFormat) -> results.Rows:
         """Detached rows as the client's type. A column that is blank throughout is None."""
 
-        def values(column: Texts, decode: Callable[[str], Any]) -> list[Any] | None:
+        def values(name: str, decode: Callable[[str], Any]) -> list[Any] | None:
+            column = self.column(name)
             if column.is_blank:
                 return None
-            table = [decode(column.entry(code)) for code in range(column.entries)]
+            table = list(map(decode, column.table()))
             return [table[code] for code in column.codes.tolist()]
 
         return results.Rows(
             self.subjects.tolist(),
             Templates(self.source.view(np.uint8)[:, : format.row_bytes], format),
-            values(self.groups, details.decode_groups),
-            values(self.attributes, details.decode_attributes),
-            values(self.suspended, bool),
-            self.enrolments.tolist(),
+            groups=values("groups", details.decode_groups),
+            attributes=values("attributes", details.decode_attributes),
+            suspended=values("suspended", bool),
+            enrolments=self.enrolments.tolist(),
+            expires_at=values("expires_at", lambda text: moments.from_seconds(details.decode_time(text))),
+            distinct_from=values("distinct_from", details.decode_ids),
         )
 
-    def _columns(self, change: Callable[[Texts], Texts]) -> list[Texts]:
-        return [change(getattr(self, name)) for name in COLUMNS]
-
     def take(self, rows: NDArray[Any]) -> "StoredRows":
-        columns = self._columns(lambda column: column.take(rows))
-        return StoredRows(self.source, self._in_source(rows), self.enrolments[rows], *columns)
+        columns = {name: column.take(rows) for name, column in self.columns.items()}
+        subjects = self.subjects.take(rows)
+        return StoredRows(self.source, self._in_source(rows), self.enrolments[rows], subjects, columns)
 
     def detached(self) -> "StoredRows":
         """Holding nothing of any other row."""
-        return StoredRows(self.words(), None, self.enrolments, *self._columns(Texts.pruned))
+        columns = {name: column.pruned() for name, column in self.columns.items()}
+        return StoredRows(self.words(), None, self.enrolments, self.subjects.pruned(), columns)
 
     @classmethod
     def concatenate(cls, parts: Sequence["StoredRows"]) -> Self:
-        columns = (Texts.concatenate([getattr(part, name) for part in parts]) for name in COLUMNS)
-        words = np.concatenate([part.words() for part in parts])
-        return cls(words, None, np.concatenate([part.enrolments for part in parts]), *columns)
+        return cls(
+            np.concatenate([part.words() for part in parts]),
+            None,
+            np.concatenate([part.enrolments for part in parts]),
+            Texts.concatenate([part.subjects for part in parts]),
+            {name: Texts.concatenate([part.column(name) for part in parts]) for name in columns_in(parts)},
+        )
 
     def sections(self) -> dict[str, NDArray[Any]]:
         """The arrays to store, of detached rows."""
         arrays: dict[str, NDArray[Any]] = {"templates": self.source, "enrolments": self.enrolments}
-        for name in COLUMNS:
-            column = getattr(self, name)
-            if len(column.data) > 1:  # A blank column is left out, and the codes of a constant one.
+        for name, column in (("subjects", self.subjects), *self.columns.items()):
+            if not column.is_blank:
                 arrays |= {f"{name}.offsets": column.offsets, f"{name}.data": column.data}
-            if column.entries > 1:
-                arrays[f"{name}.codes"] = column.codes
+                if column.entries > 1:
+                    arrays[f"{name}.codes"] = column.codes
         return arrays
 
     @classmethod
     def from_sections(cls, arrays: Mapping[str, NDArray[Any]], bits: int, *, ranked: bool = False) -> Self:
         """Checks all that the kernels take on trust. Call it under `damage.naming`."""
-        count, columns = len(arrays["enrolments"]), []
+        count = len(arrays["enrolments"])
         require(count)
-        for name in COLUMNS:
-            column = Texts.blank(count)
-            if f"{name}.data" in arrays:
-                offsets = arrays[f"{name}.offsets"]
-                codes = arrays[f"{name}.codes"] if len(offsets) > 2 else column.codes
-                column = Texts(codes, offsets, arrays[f"{name}.data"], ranked)
-                require(len(column) == count and column.is_well_formed())
-            columns.append(column)
-        return cls(arrays["templates"].reshape(count, -(-bits // 64)), None, arrays["enrolments"], *columns)
+
+        def column(name: str) -> Texts:
+            offsets = arrays[f"{name}.offsets"]
+            codes = arrays[f"{name}.codes"] if len(offsets) > 2 else zero_codes(count)
+            texts = Texts(codes, offsets, arrays[f"{name}.data"], ranked)
+            require(len(texts) == count and texts.is_well_formed())
+            return texts
+
+        words = arrays["templates"].reshape(count, -(-bits // 64))
+        columns = {name: column(name) for name in COLUMNS if f"{name}.data" in arrays}
+        return cls(words, None, arrays["enrolments"], column("subjects"), columns)
+
+
+def columns_in(parts: Sequence[StoredRows]) -> list[str]:
+    """Those that any of the parts has."""
+    names = {name for part in parts for name in part.columns}
+    return [name for name in COLUMNS if name in names]

@@ -3,6 +3,7 @@
 `blocks` and `tails` make the two kinds. Searching them is the business of `index`.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,8 @@ from veildex_server.storage.mapping import FileMap
 from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.texts import Texts
 
+_EXPIRY_STEP_ROWS = 4096  # The first live row is nearly always among the first.
+
 
 class Tree(NamedTuple):
     """See `kernels.forest`."""
@@ -38,6 +41,29 @@ class Block(NamedTuple):
     bin_starts: Codes  # the first row of each of the segment's patterns, and the row count
     tree: Tree | None
     mapping: FileMap | None  # None if the block is small enough to be in memory
+
+
+class _Mentions(NamedTuple):
+    """The ids in a column of lists, with a row for each time that one is named."""
+
+    ids: Texts
+    order: Codes  # by id
+    rows: Ints  # of the segment
+
+
+def _locate(held: Texts, order: Codes, wanted: Texts) -> tuple[Ints, Ints]:
+    codes = np.ascontiguousarray(held.codes)
+    return kernels.locate(held.offsets, held.data, codes, order, wanted.offsets, wanted.data)
+
+
+def _find(held: Texts, order: Codes, wanted: Texts) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The rows of `held` that have an entry of `wanted`, and which entry each has."""
+    starts, ends = _locate(held, order, wanted)
+    counts = ends - starts
+    owners = np.arange(len(counts)).repeat(counts)
+    if not len(owners):
+        return owners, owners
+    return order[np.arange(len(owners)) + (ends - counts.cumsum())[owners]], owners
 
 
 def bitmap(count: int, start: Bytes | None = None) -> Bytes:
@@ -99,15 +125,15 @@ class Segment:
             return np.arange(0)
         return np.flatnonzero(np.unpackbits(self.dead, count=len(self.rows), bitorder="little"))
 
-    def live_pieces(self, count: int) -> Iterator[StoredRows]:
-        """The live rows, detached, up to `count` at a time. They are sound only if this ends unraised."""
-        live = self.live_rows()
-        with copying([self]):
-            for first in range(0, len(live), count):
-                yield self.rows.take(live[first : first + count]).detached()
+    def pieces(self, rows: NDArray[Any], count: int) -> Iterator[StoredRows]:
+        """Some rows, detached, up to `count` at a time. They are sound only if this ends unraised."""
+        with copying([self] if len(rows) else []):
+            for first in range(0, len(rows), count):
+                yield self.rows.take(rows[first : first + count]).detached()
 
     def in_groups(self, groups: Iterable[str], rows: NDArray[Any] | None = None) -> NDArray[np.bool_]:
-        column = self.rows.groups if rows is None else self.rows.groups.take(rows)
+        column = self.rows.column("groups")
+        column = column if rows is None else column.take(rows)
         found: NDArray[np.bool_] = np.logical_or.reduce([details.in_group(column, name) for name in groups])
         return found
 
@@ -119,22 +145,55 @@ class Segment:
 
     def locate(self, subjects: Texts) -> tuple[Ints, Ints]:
         """For each entry of a ranked column, the range of `by_subject` that has it."""
-        held = self.rows.subjects
-        codes = np.ascontiguousarray(held.codes)
-        return kernels.locate(
-            held.offsets, held.data, codes, self.by_subject, subjects.offsets, subjects.data
-        )
+        return _locate(self.rows.subjects, self.by_subject, subjects)
 
     def find(self, subjects: Texts) -> tuple[NDArray[Any], NDArray[Any]]:
         """The live rows of the entries of a ranked column, and the entry that each belongs to."""
-        starts, ends = self.locate(subjects)
-        counts = ends - starts
-        owners = np.arange(len(counts)).repeat(counts)
-        if not len(owners):
-            return owners, owners
-        rows = self.by_subject[np.arange(len(owners)) + (ends - counts.cumsum())[owners]]
+        rows, owners = _find(self.rows.subjects, self.by_subject, subjects)
+        if self.dead is None or not len(rows):
+            return rows, owners
         live = self.is_live(rows)
         return rows[live], owners[live]
+
+    def mentioning(self, name: str, subjects: Texts) -> tuple[NDArray[Any], NDArray[Any]]:
+        """`find`, but among the ids in a column of lists. A row comes once for each id that it has."""
+        if name not in self.memo:
+            column = self.rows.columns[name]
+            rows = column.filled_rows()
+            lists = list(map(details.decode_ids, column.take(rows).tolist()))
+            counts = np.array([len(each) for each in lists], np.int64)
+            ids = Texts.of([id for each in lists for id in each]).canonical()
+            self.memo[name] = _Mentions(ids, ids.order(), rows.repeat(counts))
+        mentions: _Mentions = self.memo[name]
+        found, owners = _find(mentions.ids, mentions.order, subjects)
+        live = self.is_live(mentions.rows[found])
+        return mentions.rows[found][live], owners[live]
+
+    def _expiring(self) -> tuple[NDArray[np.float64], Ints]:
+        """The times of expiry in order, and their rows, dead or not."""
+        if "expiring" not in self.memo:
+            column = self.rows.column("expires_at")
+            rows = column.filled_rows()
+            times = np.array([details.decode_time(text) for text in column.table()])[column.codes[rows]]
+            order = times.argsort()
+            self.memo["expiring"] = times[order], rows[order]
+        expiring: tuple[NDArray[np.float64], Ints] = self.memo["expiring"]
+        return expiring
+
+    @cached_property
+    def next_expiry(self) -> float:
+        if "expires_at" in self.rows.columns:
+            times, rows = self._expiring()
+            for first in range(0, len(rows), _EXPIRY_STEP_ROWS):
+                live = np.flatnonzero(self.is_live(rows[first : first + _EXPIRY_STEP_ROWS]))
+                if len(live):
+                    return float(times[first + live[0]])
+        return math.inf
+
+    def expired_rows(self, now: float) -> NDArray[Any]:
+        """Those that are still live."""
+        times, rows = self._expiring()
+        return self.live_among(rows[: times.searchsorted(now, "right")])
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Snapshots: all that is stored, at one moment. They never change, so reading one takes no lock."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,6 +35,7 @@ class Collection:
     calibration: StoredCalibration | None = None
     segments: tuple[Segment, ...] = ()
     strangers: Strangers | None = None  # that the calibration kept
+    renewals_from_templates: int = 0
 
     @cached_property
     def live_count(self) -> int:
@@ -137,6 +139,27 @@ class Gallery:
         """The live rows of the entries of a ranked column."""
         found = (Selection(index, segment, *segment.find(subjects)) for index, segment in self.segments())
         return [each for each in found if len(each.positions)]
+
+    def mentioning(self, column: str, subjects: Texts) -> list[Selection]:
+        """The live rows that have an entry of a ranked column among their aliases, or their marks."""
+        having = ((index, each) for index, each in self.segments() if column in each.rows.columns)
+        found = (Selection(index, each, *each.mentioning(column, subjects)) for index, each in having)
+        return [each for each in found if len(each.positions)]
+
+    @cached_property
+    def next_expiry(self) -> float:
+        """When the first of its subjects expires, which may have passed."""
+        return min((segment.next_expiry for _, segment in self.segments()), default=math.inf)
+
+    def without(self, dying: Iterable[Selection]) -> "Gallery":
+        """With these rows dead. Each segment is named at most once, and `subjects` stays as it is."""
+        gallery = self
+        for rows in dying:
+            if len(rows.positions):
+                survivor = [rows.segment.killing(rows.positions)]
+                collection = gallery.collections[rows.collection].with_segments(survivor, survivor)
+                gallery = gallery.with_collection(rows.collection, collection)
+        return gallery
 
     def with_collection(self, index: int, collection: Collection) -> "Gallery":
         collections = list(self.collections)

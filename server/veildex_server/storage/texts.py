@@ -79,6 +79,14 @@ class Texts:
         _, data = kernels.gather(self.offsets, self.data, np.ascontiguousarray(self.codes))
         return data.tobytes().decode().split("\0")[:-1]
 
+    def table(self) -> list[str]:
+        """Every entry, by its code."""
+        return self.data.tobytes().decode().split("\0")[:-1]
+
+    def filled_rows(self) -> Ints:
+        """Those that are not empty."""
+        return np.flatnonzero((np.diff(self.offsets) > 1)[self.codes])
+
     def recoded(self, codes: NDArray[Any]) -> "Texts":
         """Other rows over the same table."""
         codes = zero_codes(len(codes)) if self.entries == 1 else codes.astype(np.uint32, copy=False)

@@ -98,6 +98,9 @@ def _cluster_fields(flags: dict[str, Any]) -> dict[str, Any] | None:
 )
 @click.option("--audit-folder", type=_FOLDER, help="For the audit log, in place of the data folder.")
 @click.option(
+    "--audit-retention-days", type=click.IntRange(1, 36_500), help="Then remove its lines; never if unset."
+)
+@click.option(
     "--threads", type=click.IntRange(1, limits.THREADS_MAX), help="Cores for searching; all if unset."
 )
 @click.option("--search-queue", type=click.IntRange(0, 4096), default=512, help="Searches that may wait.")
