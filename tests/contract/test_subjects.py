@@ -56,7 +56,7 @@ def test_merge_keeps_enrolments_and_a_suspension(gallery, templates):
     ids = gallery.enrol(["a", "b", "b"], templates[:3], groups=[["x"], ["y"], None])
     gallery.suspend("b")
     gallery.merge("b", into="a")
-    assert gallery.subject("a") == veildex.Subject("a", ids, ["x", "y"], {}, True)
+    assert gallery.subject("a") == veildex.Subject("a", ids, ["x", "y"], {}, True, aliases=["b"])
     assert gallery.subjects() == ["a"] and gallery.info().subjects == 1
     with pytest.raises(veildex.SubjectNotFoundError):
         gallery.merge("a", into="b")

@@ -737,6 +737,7 @@ class Gallery:
                 groups=rows.groups,
                 attributes=rows.attributes,
                 suspended=rows.suspended,
+                expires_at=rows.expires_at,
             )
             writer.write(batch)
 
