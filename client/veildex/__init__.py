@@ -14,6 +14,7 @@ from veildex.errors import (
     CalibrationError,
     DamageError,
     DeadlineError,
+    DifferentPeopleError,
     DiskFullError,
     EmbeddingError,
     EnrolmentNotFoundError,
@@ -44,6 +45,7 @@ from veildex.files import read_embeddings
 from veildex.keyring import KeyRing
 from veildex.photos.model import Face, FaceModel
 from veildex.protection import Key, Protector, Scheme, fuse
+from veildex.protection.pooling import pool
 from veildex.remote import Tls
 from veildex.results import (
     Admission,
@@ -76,6 +78,7 @@ __all__ = [
     "Client",
     "DamageError",
     "DeadlineError",
+    "DifferentPeopleError",
     "DiskFullError",
     "EmbeddingError",
     "EnrolmentNotFoundError",
@@ -129,6 +132,7 @@ __all__ = [
     "connect",
     "fuse",
     "open",
+    "pool",
     "read_embeddings",
     "restore",
 ]

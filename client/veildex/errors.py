@@ -25,6 +25,10 @@ class EmbeddingError(InvalidInputError):
     row: int | None = None  # if one row is at fault; a file reader names its line instead
 
 
+class DifferentPeopleError(EmbeddingError):
+    """Frames that were to be pooled are plainly not all of one person."""
+
+
 class TemplateSizeError(InvalidInputError):
     """Templates do not have the width of their format."""
 

@@ -99,7 +99,9 @@ def test_cosine_misses_a_mate_when_another_subject_is_nearer():
 )
 def test_a_split_uses_no_image_twice_and_enrols_no_stranger(random, counts, images, limit, expected):
     subjects = random.permutation(np.repeat(np.arange(len(counts)), counts))
-    split = splits.draw(splits.rows_by_subject(subjects.tolist()), random, limit, images)
+    split = splits.draw(
+        splits.rows_by_subject(subjects.tolist()), random, limit, splits.Images(images, images)
+    )
     assert (split.mated, split.enrolled, split.strangers) == expected
     rows = np.concatenate((split.references, split.probes))
     assert len(np.unique(rows)) == rows.size == len(rows) * images

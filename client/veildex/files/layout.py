@@ -89,6 +89,7 @@ class Batch:
     where: Callable[[int], str] = field(default=lambda row: f"row {row + 1}")  # from an index in `values`
     subjects_source: str | None = None  # in words, such as "column 'name'"
     expires_at: list[datetime | None] | None = None  # None for a row whose cell is empty
+    model: str | None = None  # the id of the face model, if the rows come from photographs
 
     def __len__(self) -> int:
         return len(self.values)

@@ -17,11 +17,8 @@ from veildex.files.layout import FilePath, Layout
 PIPE = "-"
 PAUSE = ""  # among the lines of live input: the next has not arrived, so pass on what there is
 _PAUSE_S = 0.002  # A shorter gap may be just the writer waiting for a core.
-_NOT_DATA = re.compile(
-    r"\..*|~\$.*|readme.*|thumbs\.db|desktop\.ini|_success|(_common)?_metadata"
-    r"|.*\.(md|jpe?g|png|bmp|gif|tiff?|webp)",
-    re.I,
-)
+CLUTTER = re.compile(r"\..*|~\$.*|readme.*|thumbs\.db|desktop\.ini|_success|(_common)?_metadata|.*\.md", re.I)
+IMAGE = re.compile(r"(?s).*\.(jpe?g|jfif|png|webp|hei[cf]|avif|bmp|gif|tiff?|dng)", re.I)
 PICKLE_ADVICE = (
     "holds pickled Python objects, which can run code and are never loaded; if you trust it, load it "
     "yourself and call numpy.savez(path, embeddings=numpy.stack(vectors), "
@@ -50,7 +47,11 @@ _NOT_READ = [
     (rb"[\[({]+'|[\[(]+(array|tensor)\(.*\n?.*\), ", "", f"is printed Python; run it again {_SAVE}"),
     (rb"\xd0\xcf\x11\xe0", "ods numbers xlsb", "is an office document; save its table as .xlsx or CSV"),
     (rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf", "tar rar", "is compressed; unpack it"),
-    (rb"\xff\xd8\xff|\x89PNG|GIF8[79]a", "webp", f"is a picture; run a face model on it, {_SAVE}"),
+    (
+        rb"\xff\xd8\xff|\x89PNG|GIF8[79]a",
+        "webp",
+        "is a picture; give a command its file, or use veildex.FaceModel",
+    ),
     (rb"<\?xml|<!DOCTYPE|%YAML", "xml html yaml yml", "is XML, HTML or YAML; save its records as JSON"),
     (rb"RDX\d\n|Obj\x01", "rds rdata avro orc", "is an R, Avro or ORC file; save its table as CSV"),
 ]
@@ -64,7 +65,7 @@ def list_files(paths: Sequence[FilePath], labels: FilePath | None) -> list[FileP
     """Replace each folder with its files, in order of name."""
     files, labels_file = list[FilePath](), Path(labels).resolve() if labels else None
     for path in paths:
-        found = list(_walk(Path(path), labels_file)) if path != PIPE and os.path.isdir(path) else [path]
+        found = _data_files(Path(path), labels_file) if path != PIPE and os.path.isdir(path) else [path]
         if not found:
             raise InputFileError(f"{name_of(path)}: the folder has no files of embeddings")
         files += found
@@ -73,13 +74,21 @@ def list_files(paths: Sequence[FilePath], labels: FilePath | None) -> list[FileP
     return files
 
 
-def _walk(folder: Path, labels: Path | None) -> Iterator[FilePath]:
+def _data_files(folder: Path, labels: Path | None) -> list[FilePath]:
+    files = (
+        path for path in walk(folder) if not (CLUTTER.fullmatch(path.name) or IMAGE.fullmatch(path.name))
+    )
+    return [path for path in files if not (labels and path.resolve() == labels)]
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    """The files at any depth, in order of name, but for those in hidden folders."""
     with _explained(str(folder)):
         for path in sorted(folder.iterdir()):
-            if path.is_dir():
-                yield from () if path.name.startswith((".", "__MACOSX")) else _walk(path, labels)
-            elif not _NOT_DATA.fullmatch(path.name) and not (labels and path.resolve() == labels):
+            if not path.is_dir():
                 yield path
+            elif not path.name.startswith((".", "__MACOSX", "@eaDir")):
+                yield from walk(path)
 
 
 @contextmanager

@@ -102,16 +102,15 @@ class FaceModel:
                 f"expected one face, found {len(found)}; crop it, or choose the largest", "several_faces"
             )
         chosen = found if faces == "all" else found[:1]
-        usable = [face for face in chosen if face.box[2] >= limits.FACE_PIXELS_MIN]
+        usable = [face for face in chosen if face.width >= limits.FACE_PIXELS_MIN]
         if not usable:
             raise PhotographError(
-                f"the face is too small to trust: {int(found[0].box[2])} pixels wide, "
+                f"the face is too small to trust: {int(found[0].width)} pixels wide, "
                 f"where {limits.FACE_PIXELS_MIN} are needed",
                 "small_face",
             )
         return [
-            Face(tuple(box.round().astype(int).tolist()), score, self._recogniser.embed(picture, landmarks))
-            for box, landmarks, score in usable
+            Face(face.box, face.score, self._recogniser.embed(picture, face.landmarks)) for face in usable
         ]
 
     def __repr__(self) -> str:

@@ -1,9 +1,11 @@
 """Decode a photograph to upright RGB, within the limits, and no larger than it is needed."""
 
 import io
+import math
 import os
 from typing import Any
 
+import cv2
 import numpy as np
 import pillow_heif
 from numpy.typing import NDArray
@@ -32,11 +34,33 @@ class Picture:
             self._data = _bytes_of(photograph)
             self.longer_side = max(_open(self._data).size)
 
-    def at_least(self, longer_side: float) -> Image.Image:
-        """The whole picture at that size or more, if it has it. A JPEG decodes faster at a smaller size."""
-        if self._image is None or max(self._image.size) < min(longer_side, self.longer_side):
-            self._image = _decode(self._data, min(1, longer_side / self.longer_side))
+    def at_least(self, scale: float) -> Image.Image:
+        """The whole picture at that scale or more, up to 1. A JPEG decodes faster at a smaller scale."""
+        scale = min(1, scale)
+        if self._image is None or max(self._image.size) < scale * self.longer_side:
+            self._image = _decode(self._data, scale)
         return self._image
+
+    def view(self, turn: complex, shift: complex, size: tuple[int, int]) -> cv2.typing.MatLike:
+        """RGB pixels of that width and height, in which the point x + iy is at turn * (x + iy) + shift."""
+        image = self.at_least(abs(turn))
+        turn *= self.longer_side / max(image.size)
+        corners = (np.array([0, size[0], size[1] * 1j, complex(*size)]) - shift) / turn
+        left, top = math.floor(corners.real.min()), math.floor(corners.imag.min())
+        box = _inside(image, left, top, math.ceil(corners.real.max()), math.ceil(corners.imag.max()))
+        factor = max(1, int(1 / abs(turn)))  # Warping skips pixels, so they are averaged down first.
+        pixels = np.asarray(image.reduce(factor, box))
+        shift += turn * complex(*box[:2])
+        turn *= factor
+        shift += (turn - 1) * (0.5 + 0.5j)  # OpenCV counts from the centre of the first pixel.
+        matrix = np.array([[turn.real, -turn.imag, shift.real], [turn.imag, turn.real, shift.imag]])
+        return cv2.warpAffine(pixels, matrix, size)
+
+
+def _inside(image: Image.Image, left: int, top: int, right: int, bottom: int) -> tuple[int, int, int, int]:
+    """The part of a box that is in the image, and at least a pixel."""
+    left, top = min(max(left, 0), image.width - 1), min(max(top, 0), image.height - 1)
+    return left, top, min(max(right, left + 1), image.width), min(max(bottom, top + 1), image.height)
 
 
 def _bytes_of(photograph: object) -> bytes:

@@ -33,7 +33,7 @@ class Recogniser:
                 f"expected {path} to be an ONNX model that takes 1 x 3 x {_SIDE} x {_SIDE} floats: {error}"
             ) from error
 
-    def embed(self, picture: Picture, landmarks: NDArray[np.float32]) -> NDArray[np.float32]:
+    def embed(self, picture: Picture, landmarks: NDArray[np.complex128]) -> NDArray[np.float32]:
         embedding = self._run(_aligned(picture, landmarks))
         return embedding / np.linalg.norm(embedding)
 
@@ -43,16 +43,8 @@ class Recogniser:
         return np.asarray(self._session.run(None, {self._input: values[None]})[0], np.float32).ravel()
 
 
-def _aligned(picture: Picture, landmarks: NDArray[np.float32]) -> cv2.typing.MatLike:
+def _aligned(picture: Picture, landmarks: NDArray[np.complex128]) -> cv2.typing.MatLike:
     """The least-squares turn, scale and shift, which in complex numbers is a straight-line fit."""
-    points = landmarks @ np.array([1, 1j])
-    spread = points - points.mean()
-    turn = np.vdot(spread, _LANDMARKS) / np.vdot(spread, spread)
-    shift = _LANDMARKS.mean() - turn * points.mean()
-
-    image = picture.at_least(picture.longer_side * abs(turn))
-    turn *= picture.longer_side / max(image.size)
-    if (factor := int(1 / abs(turn))) > 1:  # Warping skips pixels, so a large face is averaged down first.
-        image, turn = image.reduce(factor), turn * factor
-    matrix = np.array([[turn.real, -turn.imag, shift.real], [turn.imag, turn.real, shift.imag]])
-    return cv2.warpAffine(np.asarray(image), matrix, (_SIDE, _SIDE))
+    spread = landmarks - landmarks.mean()
+    turn = complex(np.vdot(spread, _LANDMARKS) / np.vdot(spread, spread))
+    return picture.view(turn, complex(_LANDMARKS.mean() - turn * landmarks.mean()), (_SIDE, _SIDE))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from veildex.errors import FaceModelError
 
 DEFAULT_NAME = "sface"
+_CHECKSUM_MARK = "@sha256:"
 _NAME_BYTES_MAX = 64
 _FOLDER = "a folder with detector.onnx, recogniser.onnx and model.toml"
 
@@ -38,7 +39,7 @@ class Recipe:
         """Galleries store this, so it must never change for the same files."""
         parts = (self.detector_sha256, self.recogniser_sha256, self.channels, self.mean, self.std)
         checksum = hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()
-        return f"{self.name}@sha256:{checksum[:32]}"
+        return f"{self.name}{_CHECKSUM_MARK}{checksum[:32]}"
 
 
 class NamedModel(NamedTuple):
@@ -90,20 +91,15 @@ def name_of(model_id: str) -> str:
     for name in NAMED:
         if _recipe_of(name).id == model_id:
             return name
-    if is_id(model_id):
+    if _CHECKSUM_MARK in model_id:
         raise FaceModelError(
             f"the gallery's face model, {model_id}, came from a folder; give that folder as --face-model"
         )
     model = repr(model_id) if model_id else "an unnamed model"
     raise FaceModelError(
         f"the gallery was enrolled from the embeddings of {model}, and not from photographs; "
-        "give embeddings of that model, or renew the gallery from photographs"
+        "give embeddings of that model, or `veildex renew` it from photographs with --face-model"
     )
-
-
-def is_id(text: str) -> bool:
-    """Whether a format's `model` is the id of a face model, and not a name that a user chose."""
-    return "@sha256:" in text
 
 
 def _recipe_of(name: str) -> Recipe:

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import click
 
 from veildex import Calibration, CalibrationError, Client, GalleryInfo, Mates, Rows, TemplateFormat, Templates
-from veildex.files import Batch, Layout, read_batches
+from veildex.files import Batch
 from veildex_tools.cli.connection import with_client
+from veildex_tools.cli.inputs import Inputs, with_inputs
 from veildex_tools.cli.keys import Keys, joined, with_keys
 from veildex_tools.cli.options import force_option, gallery_argument
 from veildex_tools.cli.output import Printer, say, with_printer
-from veildex_tools.cli.reading import files_argument, tracked, with_layout
+from veildex_tools.cli.reading import files_argument, tracked
 
 
 def say_threshold_change(
@@ -42,10 +43,12 @@ class _Strangers(NamedTuple):
     sources: list[tuple[Batch, int]]  # of each template: its batch without the values, and its row there
 
 
-def _read_strangers(files: Sequence[str], layout: Layout, keys: Keys, format: TemplateFormat) -> _Strangers:
+def _read_strangers(files: Sequence[str], inputs: Inputs, keys: Keys, format: TemplateFormat) -> _Strangers:
     """Each person's first row, since two rows of one person are not two independent trials."""
     parts, sources, seen = [], [], set[str]()
-    for batch in tracked("Reading", read_batches(files, layout)):
+    layout = replace(inputs.layout, labels_required=inputs.pool)
+    _, batches = replace(inputs, layout=layout, for_calibration=True).read(files, lambda: [format], keys)
+    for batch in tracked("Reading", batches):
         firsts = []
         for row, subject in enumerate(batch.subjects or [""] * len(batch)):
             if not subject or subject not in seen:
@@ -57,9 +60,11 @@ def _read_strangers(files: Sequence[str], layout: Layout, keys: Keys, format: Te
     return _Strangers(joined(parts)[0], sources)
 
 
-def _read_mates(files: Sequence[str], layout: Layout, keys: Keys, format: TemplateFormat) -> Rows:
+def _read_mates(files: Sequence[str], inputs: Inputs, keys: Keys, format: TemplateFormat) -> Rows:
     parts, subjects = [], list[str]()
-    for batch in tracked("Reading", read_batches(files, replace(layout, labels=None, labels_required=True))):
+    layout = replace(inputs.layout, labels=None, labels_required=True)
+    _, batches = replace(inputs, layout=layout, for_calibration=True).read(files, lambda: [format], keys)
+    for batch in tracked("Reading", batches):
         parts.append(keys.templates(batch, [format]))
         subjects += batch.subjects or ()
     return Rows(subjects, joined(parts)[0])
@@ -112,7 +117,7 @@ def _print(found: Calibration, strangers: _Strangers | None, printer: Printer) -
 @click.option("--dry-run", is_flag=True, help="Only measure.")
 @force_option
 @with_keys
-@with_layout(templates=True)
+@with_inputs(templates=True, pool="Pool each person's rows, for a door that pools as many frames.")
 @with_printer
 @with_client
 def calibrate(
@@ -125,7 +130,7 @@ def calibrate(
     dry_run: bool,
     force: bool,
     keys: Keys,
-    layout: Layout,
+    inputs: Inputs,
     printer: Printer,
 ) -> None:
     """Set the loosest threshold that keeps a false-positive rate.
@@ -140,9 +145,9 @@ def calibrate(
     """
     gallery = client.gallery(name)
     format = gallery.formats[-1]
-    strangers = _read_strangers(files, layout, keys, format) if files else None
+    strangers = _read_strangers(files, inputs, keys, format) if files else None
     templates = strangers.templates if strangers else None
-    mates = _read_mates(mate_files, layout, keys, format) if mate_files else None
+    mates = _read_mates(mate_files, inputs, keys, format) if mate_files else None
     try:
         found = gallery.calibrate(
             templates, fpir=fpir, mates=mates, keep_strangers=keep_strangers, dry_run=dry_run, force=force

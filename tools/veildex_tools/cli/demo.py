@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 import veildex
-from veildex.files import Layout, read_batches
 from veildex.names import normal
 from veildex.protection.arithmetic import Vectors
 from veildex.protection.embeddings import unit_rows
 from veildex_tools.cli import centering
+from veildex_tools.cli.inputs import Inputs, with_inputs
 from veildex_tools.cli.local_server import local_server
 from veildex_tools.cli.output import Printer, Record, say, with_printer
-from veildex_tools.cli.reading import files_argument, located, with_layout
+from veildex_tools.cli.reading import files_argument, located
 
 _FPIR = 0.01
 _PROBES_MAX = 4000  # of mates, and of strangers
@@ -46,9 +46,9 @@ def _synthetic(count: int) -> _Trial:
     return _Trial(subjects, enrolled, subjects[:probes], mates, strangers)
 
 
-def _from_files(files: Sequence[str], layout: Layout) -> _Trial:
+def _from_files(files: Sequence[str], inputs: Inputs) -> _Trial:
     """Enrol each subject's first row and probe with the others. Those with the fewest are the strangers."""
-    center, batches = centering.find(read_batches(files, layout))
+    center, batches = centering.find(inputs.read(files)[1])
     parts, labels, rows = [], list[str](), dict[str, list[int]]()
     for batch in batches:
         with located(batch):
@@ -130,13 +130,13 @@ def _measure(
     show_default=True,
     help="Of the approximate search.",
 )
-@with_layout(labelled=True)
+@with_inputs(labelled=True)
 @with_printer
-def demo(files: Sequence[str], subjects: int, recall: float, layout: Layout, printer: Printer) -> None:
+def demo(files: Sequence[str], subjects: int, recall: float, inputs: Inputs, printer: Printer) -> None:
     """Start a server, enrol, identify, and print accuracy and speed.
 
-    The server runs in a temporary folder, and nothing is kept. Without a file of labelled embeddings the
-    identities are synthetic.
+    The server runs in a temporary folder, and nothing is kept. Without labelled photographs or embeddings
+    the identities are synthetic.
 
     \b
     Examples:
@@ -145,7 +145,7 @@ def demo(files: Sequence[str], subjects: int, recall: float, layout: Layout, pri
     """
     if not files:
         say("No file was given, so the identities are synthetic: easier to tell apart than real faces.")
-    trial = _from_files(files, layout) if files else _synthetic(subjects)
+    trial = _from_files(files, inputs) if files else _synthetic(subjects)
     protector = veildex.Protector(
         veildex.Key.generate(), dimension=trial.enrolled.shape[1], center=trial.center
     )

@@ -15,18 +15,20 @@ from veildex.errors import (
     AlreadyExistsError,
     EnrolmentNotFoundError,
     GalleryNotFoundError,
+    NotFoundError,
     StateError,
     VeildexError,
 )
-from veildex.files import Batch, Layout
+from veildex.files import Batch
 from veildex_tools.cli import centering
 from veildex_tools.cli.calibration import say_if_calibration_is_due
 from veildex_tools.cli.connection import Connect, with_connect
 from veildex_tools.cli.exits import THRESHOLD_ADVICE, Exit
+from veildex_tools.cli.inputs import Inputs, with_inputs
 from veildex_tools.cli.keys import Keys, joined, with_keys_and_secret
 from veildex_tools.cli.options import force_option, gallery_argument, pairs
 from veildex_tools.cli.output import Printer, counted, say, with_printer
-from veildex_tools.cli.reading import files_argument, started, summarised, tracked, with_layout
+from veildex_tools.cli.reading import files_argument, summarised, tracked
 from veildex_tools.cli.settings import (
     GallerySettings,
     Threshold,
@@ -57,7 +59,7 @@ _MATCHING_SHARE_MAX = 0.1
 @with_settings
 @no_center_option
 @with_indexes
-@with_layout(labelled=True, templates=True, details=True)
+@with_inputs(labelled=True, templates=True, details=True, pool="Make one template of each subject's rows.")
 @with_printer
 @with_connect
 def enrol(
@@ -76,12 +78,14 @@ def enrol(
     settings: GallerySettings,
     no_center: bool,
     indexes: Mapping[str, Any],
-    layout: Layout,
+    inputs: Inputs,
     printer: Printer,
 ) -> None:
     """Enrol every row of the files, or none.
 
-    A FILE is a file or folder of embeddings or templates, or - for standard input. Templates need no key.
+    A FILE is a file or folder of photographs, embeddings or templates, or - for standard input. Templates
+    need no key. Photographs are named after their subject, or lie in a folder for each.
+
     Running the same command again makes no duplicates. A subject who is enrolled already keeps their groups
     and any suspension, and gains the groups that are given.
 
@@ -97,7 +101,8 @@ def enrol(
     if not create and (threshold != Threshold() or indexes["tree"]):
         raise click.UsageError("a threshold or --tree goes with --create; `veildex configure` changes them")
     attributes = pairs("--attribute", attribute)
-    first, batches = started(files, layout)
+    first, batches = inputs.read(files, lambda: _newest_format(connect, name, create), keys)
+    settings = settings.with_model(first.model)
     embeddings, batches = centering.sample(batches) if create and not first.bits else (None, batches)
     with connect(create) as client, ExitStack() as undo:
         if create and name not in client.galleries():
@@ -113,10 +118,7 @@ def enrol(
                 undo.callback(_drop_if_empty, client, name)
                 # The server would refuse the offset. Its other check, of the threshold, has just been made.
                 force |= no_center and bool(embeddings and embeddings.has_offset)
-        try:
-            gallery = client.gallery(name)
-        except GalleryNotFoundError:
-            raise GalleryNotFoundError(f"there is no gallery {name!r}; --create makes it") from None
+        gallery = _existing(client, name)
         format = settings.require(gallery.formats[-1], f"gallery {name!r}")
         distance, before = threshold.distance(keys, format, embeddings), gallery.info()
         if distance is not None and (held := before.threshold) != distance:
@@ -145,6 +147,24 @@ def enrol(
             outcome |= _review(gallery, enrolments)
         if printer.as_json or printer.as_csv:
             printer.record(outcome)
+
+
+def _existing(client: Client, name: str) -> Gallery:
+    try:
+        return client.gallery(name)
+    except GalleryNotFoundError:
+        raise GalleryNotFoundError(f"there is no gallery {name!r}; --create makes it") from None
+
+
+def _newest_format(connect: Connect, name: str, create: bool) -> Sequence[TemplateFormat]:
+    """A list of that one, or an empty list for a gallery that is still to be made."""
+    try:
+        with connect() as client:
+            return _existing(client, name).formats[-1:]
+    except NotFoundError:
+        if create:
+            return []
+        raise
 
 
 def _say_what_changed(gallery: Gallery, before: GalleryInfo) -> None:

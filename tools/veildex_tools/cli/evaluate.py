@@ -9,14 +9,15 @@ import numpy as np
 
 from veildex import limits
 from veildex.errors import AlreadyExistsError, InputFileError, StorageError
-from veildex.files import Batch, Layout, read_batches
+from veildex.files import Batch
 from veildex.names import normal
 from veildex.output import private_file
 from veildex.protection.arithmetic import Vectors
 from veildex.protection.embeddings import unit_rows
 from veildex_tools.cli import centering
+from veildex_tools.cli.inputs import Inputs, with_inputs
 from veildex_tools.cli.output import Printer, progress, say, write_csv
-from veildex_tools.cli.reading import files_argument, located, with_layout
+from veildex_tools.cli.reading import files_argument, located
 
 _REPORT = "report.html"
 
@@ -42,8 +43,13 @@ _REPORT = "report.html"
     default=5000,
     help="The most that a round takes of subjects with several images, and of those with one.",
 )
+@click.option(
+    "--pool", "pooling", is_flag=True, help="Measure with probes that are pooled from several frames."
+)
+@click.option("--frames", type=click.IntRange(1, 100), help="Of a pooled probe: 3 unless given.")
+@click.option("--enrolled-frames", type=click.IntRange(1, 100), help="Of a pooled enrolment: 1 unless given.")
 @click.option("--overwrite", is_flag=True, help="Replace the results of an earlier run.")
-@with_layout(labelled=True)
+@with_inputs(labelled=True)
 def evaluate(
     files: Sequence[str],
     out: Path,
@@ -51,10 +57,13 @@ def evaluate(
     rounds: int,
     seed: int,
     max_subjects: int,
+    pooling: bool,
+    frames: int | None,
+    enrolled_frames: int | None,
     overwrite: bool,
-    layout: Layout,
+    inputs: Inputs,
 ) -> None:
-    """Measure accuracy on labelled embeddings, and recommend a threshold.
+    """Measure accuracy on labelled photographs or embeddings, and recommend a threshold.
 
     Writes report.html and CSV tables. It needs no gallery and no key, and stores no template.
 
@@ -67,10 +76,14 @@ def evaluate(
     """
     from veildex_tools.evaluation import report
     from veildex_tools.evaluation.experiment import Experiment
+    from veildex_tools.evaluation.splits import Images
 
-    center, batches = centering.find(map(_embeddings_only, read_batches(files, layout)))
+    if (frames or enrolled_frames) and not pooling:
+        raise click.UsageError("--frames and --enrolled-frames go with --pool")
+    images = Images(reference=enrolled_frames or 1, probe=(frames or 3) if pooling else 1)
+    center, batches = centering.find(map(_embeddings_only, inputs.read(files)[1]))
     experiment = Experiment(
-        *_read(batches), schemes, center=center, rounds=rounds, seed=seed, limit=max_subjects
+        *_read(batches), schemes, center=center, rounds=rounds, seed=seed, limit=max_subjects, images=images
     )
     tables = {f"{name}.csv": table for name, table in experiment.tables.items()}
     _prepare(out, [] if overwrite else [_REPORT, *tables])

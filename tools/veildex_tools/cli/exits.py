@@ -81,7 +81,7 @@ class Program(click.Group):
         except (errors.UnavailableError, errors.OverloadedError, errors.DeadlineError) as error:
             _fail(Exit.UNAVAILABLE, error)
         except errors.VeildexError as error:
-            _fail(Exit.FAILED, error)
+            _fail(Exit.UNAVAILABLE if isinstance(error.__cause__, ImportError) else Exit.FAILED, error)
         except ModuleNotFoundError as error:
             module = (error.name or "").partition(".")[0]
             extra = next((extra for extra, modules in _EXTRAS.items() if module in modules), None)

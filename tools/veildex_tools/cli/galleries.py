@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from veildex import Client, DamageError, GalleryInfo
+from veildex import Client, DamageError, FaceModel, GalleryInfo
 from veildex_tools.cli.calibration import say_if_calibration_is_due, say_threshold_change
 from veildex_tools.cli.connection import Connect, with_client, with_connect
 from veildex_tools.cli.exits import THRESHOLD_ADVICE
@@ -18,6 +18,9 @@ from veildex_tools.cli.settings import GallerySettings, Threshold, with_indexes,
 @click.command()
 @gallery_argument
 @click.option("--dimension", type=int, help="The number of values in an embedding.")
+@click.option(
+    "--face-model", metavar="NAME|FOLDER", help="Or the model for photographs: sface, auraface or a folder."
+)
 @with_keys
 @with_threshold
 @with_settings
@@ -27,6 +30,7 @@ def create(
     connect: Connect,
     name: str,
     dimension: int | None,
+    face_model: str | None,
     keys: Keys,
     threshold: Threshold,
     settings: GallerySettings,
@@ -41,6 +45,11 @@ def create(
       veildex create staff --dimension 512 --key staff.key --cosine-similarity 0.55 --data ./data
       veildex create irises --scheme external --model vendor-2 --bits 2048 --threshold 650 --data ./data
     """
+    if face_model:
+        if dimension is not None:
+            raise click.UsageError("give either --dimension or --face-model")
+        model = FaceModel.load(face_model)
+        settings, dimension = settings.with_model(model.id), model.dimension
     format = settings.format(keys.single(), dimension)
     distance = threshold.distance(keys, format)
     with connect(create=True) as client:

@@ -9,17 +9,19 @@ from typing import Any, TypeVar
 import click
 
 from veildex import Client, Gallery, Identification, SearchResult, Verification, limits
-from veildex.files import Batch, Layout, read_batches
+from veildex.files import Batch
 from veildex_tools.cli.connection import with_client
 from veildex_tools.cli.exits import Exit
+from veildex_tools.cli.inputs import Inputs, with_inputs
 from veildex_tools.cli.keys import Keys, with_keys_and_secret
 from veildex_tools.cli.options import bundle, gallery_argument
 from veildex_tools.cli.output import Printer, Record, with_printer
-from veildex_tools.cli.reading import files_argument, located, tracked, with_layout
+from veildex_tools.cli.reading import files_argument, located, tracked
 from veildex_tools.cli.settings import Threshold, with_threshold
 from veildex_tools.cli.subjects import say_which_groups_are_empty
 
 R = TypeVar("R")
+_POOL_HELP = "Make one probe of the frames that share a label or a folder, or else of them all."
 
 with_query = bundle(
     "query",
@@ -44,11 +46,14 @@ with_query = bundle(
 )
 
 
-def _answers(
-    files: Sequence[str], layout: Layout, answer: Callable[[Batch], Sequence[R]]
-) -> Iterator[tuple[Record, R]]:
+def _probes(gallery: Gallery, files: Sequence[str], inputs: Inputs, keys: Keys) -> Iterator[Batch]:
+    inputs.unusable.fail_at_finish = True  # The other probes still get their answers.
+    return inputs.read(files, lambda: gallery.formats, keys)[1]
+
+
+def _answers(batches: Iterator[Batch], answer: Callable[[Batch], Sequence[R]]) -> Iterator[tuple[Record, R]]:
     """Each probe's name, which is its label or else its number from 1, with its answer."""
-    numbers, batches = count(1), read_batches(files, layout)
+    numbers = count(1)
     for batch in batches if sys.stdout.isatty() else tracked("Searching", batches):
         for row, (each, number) in enumerate(zip(answer(batch), numbers, strict=False)):
             label = batch.subjects and batch.subjects[row]
@@ -57,7 +62,7 @@ def _answers(
 
 
 def _ask(
-    gallery: Gallery, method: str, files: Sequence[str], layout: Layout, keys: Keys, query: dict[str, Any]
+    gallery: Gallery, method: str, files: Sequence[str], inputs: Inputs, keys: Keys, query: dict[str, Any]
 ) -> Iterator[tuple[Record, Any]]:
     enrolment = query.pop("enrolment")
     if bool(enrolment) == bool(files):
@@ -72,7 +77,7 @@ def _ask(
         with located(batch):
             return many(keys.probe(batch, formats, hinted=hinted), **query)
 
-    return _answers(files, layout, answer)
+    return _answers(_probes(gallery, files, inputs, keys), answer)
 
 
 def _found(result: SearchResult) -> dict[str, Any]:
@@ -99,7 +104,7 @@ def _decided(result: Identification) -> dict[str, Any]:
 @with_keys_and_secret
 @with_threshold
 @with_query
-@with_layout(templates=True)
+@with_inputs(templates=True, pool=_POOL_HELP, crowds=True)
 @with_printer
 @with_client
 def identify(
@@ -109,13 +114,13 @@ def identify(
     keys: Keys,
     threshold: Threshold,
     query: dict[str, Any],
-    layout: Layout,
+    inputs: Inputs,
     printer: Printer,
 ) -> None:
     """Say who each probe is, or that it is nobody.
 
-    In JSON, "probe" is the row's label or else its number, "match" is the nearest subject within the
-    threshold or null, and "candidates" has all who are within it, up to --k.
+    In JSON, "probe" is the photograph's name, the row's label or else its number, "match" is the nearest
+    subject within the threshold or null, and "candidates" has all who are within it, up to --k.
 
     \b
     Example:
@@ -123,9 +128,10 @@ def identify(
     """
     gallery = client.gallery(name)
     query["threshold"] = threshold.distance(keys, gallery.formats[-1])
-    answers = _ask(gallery, "identify", files, layout, keys, query)
+    answers = _ask(gallery, "identify", files, inputs, keys, query)
     columns = ["probe", "decision", "match", "distance", "attributes", "others"]
     printer.rows(columns, ({**probe, **_decided(result)} for probe, result in answers))
+    inputs.unusable.finish()
 
 
 @click.command()
@@ -133,7 +139,7 @@ def identify(
 @files_argument(required=False)
 @with_keys_and_secret
 @with_query
-@with_layout(templates=True)
+@with_inputs(templates=True, pool=_POOL_HELP, crowds=True)
 @with_printer
 @with_client
 def search(
@@ -142,7 +148,7 @@ def search(
     files: Sequence[str],
     keys: Keys,
     query: dict[str, Any],
-    layout: Layout,
+    inputs: Inputs,
     printer: Printer,
 ) -> None:
     """List the subjects nearest to each probe, with no decision.
@@ -153,7 +159,7 @@ def search(
     Example:
       veildex search staff probes.npy --k 5 --key staff.key --data ./data
     """
-    answers = _ask(client.gallery(name), "search", files, layout, keys, query)
+    answers = _ask(client.gallery(name), "search", files, inputs, keys, query)
     records = ({**probe, **_found(result)} for probe, result in answers)
     ranked = (
         {"probe": record["probe"], "rank": rank, **candidate}
@@ -162,6 +168,7 @@ def search(
     )
     columns = ["probe", "rank", "subject", "distance", "enrolment", "attributes"]
     printer.rows(columns, records if printer.as_json else ranked)
+    inputs.unusable.finish()
 
 
 @click.command()
@@ -170,7 +177,7 @@ def search(
 @files_argument()
 @with_keys_and_secret
 @with_threshold
-@with_layout(templates=True)
+@with_inputs(templates=True, pool=_POOL_HELP, crowds=True)
 @with_printer
 @with_client
 def verify(
@@ -180,7 +187,7 @@ def verify(
     files: Sequence[str],
     keys: Keys,
     threshold: Threshold,
-    layout: Layout,
+    inputs: Inputs,
     printer: Printer,
 ) -> None:
     """Say whether each probe is SUBJECT. The exit code is 3 unless all are.
@@ -204,8 +211,9 @@ def verify(
         (
             {**probe, **vars(result)}
             | {"match": result.match and result.match.subject, "decision": "match" if result else "no match"}
-            for probe, result in _answers(files, layout, answer)
+            for probe, result in _answers(_probes(gallery, files, inputs, keys), answer)
         ),
     )
+    inputs.unusable.finish()
     if any(failures):
         sys.exit(Exit.NO)

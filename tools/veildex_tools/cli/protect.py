@@ -4,17 +4,20 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import click
 
+from veildex import TemplateFormat
 from veildex.errors import InputFileError
-from veildex.files import Batch, Layout
+from veildex.files import Batch
 from veildex.output import private_file
 from veildex_tools.cli.connection import Connect, with_connect
+from veildex_tools.cli.inputs import Inputs, with_inputs
 from veildex_tools.cli.keys import Keys, with_keys_and_secret
 from veildex_tools.cli.options import NEW_FILE, overwrite_option
-from veildex_tools.cli.reading import files_argument, started, tracked, with_layout
+from veildex_tools.cli.reading import files_argument, tracked
 from veildex_tools.cli.settings import GallerySettings, with_settings
 
 
@@ -26,7 +29,7 @@ from veildex_tools.cli.settings import GallerySettings, with_settings
 @click.option("--out", type=NEW_FILE, help="Write here, not to standard output.")
 @overwrite_option
 @with_settings
-@with_layout(details=True)
+@with_inputs(details=True, pool="Make one template of each subject's rows, or of all if they have none.")
 @with_connect
 def protect(
     connect: Connect,
@@ -37,9 +40,9 @@ def protect(
     out: Path | None,
     overwrite: bool,
     settings: GallerySettings,
-    layout: Layout,
+    inputs: Inputs,
 ) -> None:
-    """Turn embeddings into protected templates, as JSON Lines.
+    """Turn photographs or embeddings into protected templates, as JSON Lines.
 
     `enrol` and `identify` read the result with no key. Without --gallery it needs no server, and the
     options alone decide the format. From a pipe, each template is printed as its line arrives.
@@ -49,12 +52,20 @@ def protect(
       veildex protect faces.csv --key staff.key --out faces.jsonl
       veildex protect - --key staff.key --gallery staff --server 127.0.0.1:7443 < probe.json
     """
-    first, batches = started(files, layout, live=True)
+
+    @cache
+    def formats() -> Sequence[TemplateFormat]:
+        if not gallery:
+            return []
+        with connect() as client:
+            return client.gallery(gallery).formats
+
+    first, batches = inputs.read(files, formats, keys, live=True)
+    settings = settings.with_model(first.model)
     if first.format:
         raise InputFileError(f"{first.where(0)}: expected embeddings, received protected templates")
     if gallery:
-        with connect() as client:
-            format = keys.protector(client.gallery(gallery).formats).format
+        format = keys.protector(formats()).format
         settings.require(format, f"gallery {gallery!r}")
     else:
         format = settings.format(keys.single(), first.values.shape[1])

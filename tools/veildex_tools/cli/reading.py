@@ -1,7 +1,7 @@
 """The arguments and options that say which files to read, and how they are laid out."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -61,8 +61,10 @@ _DETAILS = (
 )
 
 
-def with_layout(*, labelled: bool = False, templates: bool = False, details: bool = False) -> Decorator:
-    """Give a command a `layout` for `read_batches`, or for `read_embeddings` as `**vars(layout)`.
+def layout_options(
+    *, labelled: bool = False, templates: bool = False, details: bool = False
+) -> tuple[Callable[..., Layout], list[Decorator]]:
+    """A function from the options' values to a `Layout`, and the options.
 
     `labelled` demands a subject for each row. `templates` adds the options for templates made elsewhere,
     and `details` those for groups and attributes. With neither `labelled` nor `details`, rows are probes.
@@ -70,7 +72,13 @@ def with_layout(*, labelled: bool = False, templates: bool = False, details: boo
     probes = not (labelled or details)
     options = [*_EMBEDDINGS, *(_TEMPLATES if templates else ()), *(_DETAILS if details else ())]
     options += [] if probes else [_skip_checks_option]
-    return bundle("layout", partial(Layout, labels_required=labelled, probes=probes), *options)
+    return partial(Layout, labels_required=labelled, probes=probes), options
+
+
+def with_layout(**kinds: bool) -> Decorator:
+    """Give a `layout` to a command that reads no photographs. Those that do have `with_inputs`."""
+    make_layout, options = layout_options(**kinds)
+    return bundle("layout", make_layout, *options)
 
 
 def started(files: Sequence[str], layout: Layout, *, live: bool = False) -> tuple[Batch, Iterator[Batch]]:

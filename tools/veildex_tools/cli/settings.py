@@ -41,6 +41,14 @@ class GallerySettings:
                 )
         return format
 
+    def with_model(self, model_id: str | None) -> "GallerySettings":
+        """If the embeddings are made from photographs, the format records by which face model."""
+        if model_id and self.model not in (None, model_id):
+            raise click.UsageError(
+                "--model names the model of embeddings; for photographs, give --face-model"
+            )
+        return replace(self, model=model_id or self.model)
+
     def over(self, old: TemplateFormat) -> "GallerySettings":
         """Fill what was left open from the format that is being renewed."""
         same = self.scheme in (None, old.scheme)

@@ -10,10 +10,12 @@ from veildex import Key, Protector, Templates, fuse
 from veildex.errors import CalibrationError, InvalidInputError
 from veildex.protection.arithmetic import Vectors
 from veildex.protection.biohash import BioHash
+from veildex.protection.pooling import mean_direction
 from veildex_server.engine import calibration
+from veildex_server.engine.comparing import Ints
 from veildex_tools.evaluation import rates, shortfalls, splits, trials
 from veildex_tools.evaluation.settings import COSINE, DEFAULT, PAPER, Setting
-from veildex_tools.evaluation.splits import Split
+from veildex_tools.evaluation.splits import Images, Split
 from veildex_tools.evaluation.tables import empty_tables
 from veildex_tools.evaluation.trials import Answers, Trial
 
@@ -46,20 +48,23 @@ class Experiment:
         rounds: int,
         seed: int,
         limit: int,
+        images: Images = splits.SINGLE,
     ) -> None:
         """The embeddings have length 1. With no `schemes`, the paper's are run.
 
         Only the default protector uses `center`: the paper has none. `limit` is that of `splits.draw`.
+        Where a template has several `images`, they are pooled.
         """
         self.embeddings = embeddings
         self.dimension = embeddings.shape[1]
         self.people = splits.rows_by_subject(subjects)
         self.rounds, self.seed, self._limit = rounds, seed, limit
+        self._images = images
         self.centred = center is not None
         self._default = Setting(DEFAULT, BioHash, {"center": center})
         # Every round's split has the same sizes, so any one can stand for them all.
-        self.sizes = splits.draw(self.people, np.random.default_rng(0), limit)
-        self.fusion_sizes = splits.draw(self.people, np.random.default_rng(0), limit, images=2)
+        self.sizes = splits.draw(self.people, np.random.default_rng(0), limit, images)
+        self.fusion_sizes = splits.draw(self.people, np.random.default_rng(0), limit, splits.FUSED)
         shortfalls.require_mates(self.sizes)
         self.notes = shortfalls.notes(len(self.people), self.sizes, self.fusion_sizes)
         self.settings = self._usable_settings(schemes)
@@ -88,9 +93,8 @@ class Experiment:
         for number in range(self.rounds):
             random = np.random.default_rng([self.seed, number])
             key = Key(random.bytes(32))
-            split = splits.draw(self.people, random, self._limit)
-            references = self.embeddings[split.references[:, 0]]
-            probes = self.embeddings[split.probes[:, 0]]
+            split = splits.draw(self.people, random, self._limit, self._images)
+            references, probes = self._pooled(split.references), self._pooled(split.probes)
             for setting in self.settings:
                 self._measure_scheme(setting, key, references, probes)
                 yield
@@ -100,12 +104,15 @@ class Experiment:
             self._record(COSINE, STOLEN_TOKEN, baseline)
             default_answers.append(self._measure_scheme(self._default, key, references, probes))
             if self.fusion_sizes.mated >= shortfalls.MATED_MIN:
-                self._measure_fusion(key, splits.draw(self.people, random, self._limit, images=2))
+                self._measure_fusion(key, splits.draw(self.people, random, self._limit, splits.FUSED))
             yield
         for fpir in rates.ADVISED_FPIRS:
             if rates.is_countable(fpir, self.sizes.strangers):
                 self._advise(fpir, default_answers)
         self._note_lookalikes(default_answers)
+
+    def _pooled(self, rows: Ints) -> Vectors:
+        return self.embeddings[rows[:, 0]] if rows.shape[1] == 1 else mean_direction(self.embeddings[rows])
 
     def _measure_scheme(self, setting: Setting, key: Key, references: Vectors, probes: Vectors) -> Answers:
         """Returns the answers of an exhaustive search under one key."""

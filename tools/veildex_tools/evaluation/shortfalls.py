@@ -2,7 +2,7 @@
 
 from veildex.errors import InvalidInputError
 from veildex_tools.evaluation import rates
-from veildex_tools.evaluation.splits import STRANGERS_MIN, Split
+from veildex_tools.evaluation.splits import SINGLE, STRANGERS_MIN, Split
 
 MATED_MIN = 2
 LINKED_MIN = 100  # mated pairs, for a histogram of them to mean anything
@@ -10,8 +10,9 @@ LINKED_MIN = 100  # mated pairs, for a histogram of them to mean anything
 
 def require_mates(split: Split) -> None:
     if split.mated < MATED_MIN:
+        images = "two" if split.images == SINGLE else sum(split.images)
         raise InvalidInputError(
-            f"an evaluation needs at least {MATED_MIN} subjects with two embeddings each, "
+            f"an evaluation needs at least {MATED_MIN} subjects with {images} embeddings each, "
             f"received {split.mated}; {STRANGERS_MIN} such subjects are enough for a threshold too"
         )
 
@@ -23,10 +24,17 @@ def notes(subjects_in_file: int, split: Split, fusion_split: Split) -> list[str]
         lines.append(f"Left out: {part}. That needs {need}; this run has {subjects:,} subjects.")
 
     sampled = len(split.probes)
-    if sampled < subjects_in_file:
+    if split.images != SINGLE:
+        lines.append(
+            f"Images are pooled, {split.images.reference} for an enrolment and {split.images.probe} for a "
+            f"probe, and no pool is refused. Each round takes {sampled:,} subjects who have enough. "
+            "Fusion is not pooled."
+        )
+    elif sampled < subjects_in_file:
         lines.append(f"Each round samples {sampled:,} of the subjects; raise --max-subjects for more.")
     if held_out := split.mated - split.enrolled:
-        lines.append(f"Few subjects have a single image, so {held_out:,} others are held out as strangers.")
+        few = "a single image" if split.images == SINGLE else "images for a probe alone"
+        lines.append(f"Few subjects have {few}, so {held_out:,} others are held out as strangers.")
     if split.mates_as_strangers:
         lines.append(
             "There are few strangers, so each enrolled subject is also one, to a gallery of the others."

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,17 @@ from veildex_server.engine.comparing import Ints
 
 STRANGERS_MIN = 100  # One of them is a false-positive rate of 1%.
 _HELD_OUT_MAX = 1000
+
+
+class Images(NamedTuple):
+    """How many go into one template."""
+
+    reference: int
+    probe: int
+
+
+SINGLE = Images(1, 1)
+FUSED = Images(2, 2)
 
 
 @dataclass(frozen=True)
@@ -22,6 +34,10 @@ class Split:
     references: Ints
     probes: Ints
     enrolled: int
+
+    @property
+    def images(self) -> Images:
+        return Images(self.references.shape[1], self.probes.shape[1])
 
     @property
     def mated(self) -> int:
@@ -44,19 +60,21 @@ def rows_by_subject(subjects: Sequence[str]) -> list[list[int]]:
     return list(rows.values())
 
 
-def draw(people: Sequence[Sequence[int]], random: np.random.Generator, limit: int, images: int = 1) -> Split:
-    """Take up to `limit` subjects who have images for two templates, and as many who have them for one.
+def draw(
+    people: Sequence[Sequence[int]], random: np.random.Generator, limit: int, images: Images = SINGLE
+) -> Split:
+    """Take up to `limit` subjects who have images for two templates, and as many with only a probe's.
 
-    `people` has each subject's rows. A template is made of `images` images.
+    `people` has each subject's rows.
     """
     shuffled = [people[index] for index in random.permutation(len(people))]
-    with_two_templates = [rows for rows in shuffled if len(rows) >= 2 * images][:limit]
-    with_one_template = [rows for rows in shuffled if images <= len(rows) < 2 * images][:limit]
-    pairs = _pick_rows(with_two_templates, 2 * images, random)
-    singles = _pick_rows(with_one_template, images, random)
+    with_two_templates = [rows for rows in shuffled if len(rows) >= sum(images)][:limit]
+    with_one_template = [rows for rows in shuffled if images.probe <= len(rows) < sum(images)][:limit]
+    pairs = _pick_rows(with_two_templates, sum(images), random)
+    singles = _pick_rows(with_one_template, images.probe, random)
     return Split(
-        references=pairs[:, :images],
-        probes=np.concatenate((pairs[:, images:], singles)),
+        references=pairs[:, : images.reference],
+        probes=np.concatenate((pairs[:, images.reference :], singles)),
         enrolled=len(pairs) - _count_held_out(len(pairs), len(singles)),
     )
 
