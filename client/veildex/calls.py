@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+Metadata = tuple[tuple[str, str], ...]
+
 
 class Call(NamedTuple):
     method: str
@@ -14,6 +16,7 @@ class Call(NamedTuple):
     sink: Callable[[Any], object] | None = None  # gets each answer where the method returns a stream
     lengthy: bool = False  # It takes as long as its data is large, so it has no default deadline.
     deadline: float | None = None  # by `time.monotonic`; all attempts at a remote call share it
+    metadata: Metadata | None = None  # in place of the transport's own, to pass on another caller's token
 
 
 class Resumable(Iterator[Any]):

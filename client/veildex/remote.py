@@ -23,7 +23,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from veildex import errors, limits, retries, wire
-from veildex.calls import Call, seconds_until
+from veildex.calls import Call, Metadata, seconds_until
 
 TIMEOUT_S = 30.0
 KEEPALIVE_MS = 10_000  # A call to a dead server ends within about three times this, deadline or not.
@@ -94,6 +94,13 @@ def _credentials(tls: Tls) -> grpc.ChannelCredentials:
     if (tls.certificate is None) != (tls.key is None):
         raise errors.InvalidInputError("mutual TLS needs both the client's certificate and its key")
     return grpc.ssl_channel_credentials(read_pem(tls.ca), read_pem(tls.key), read_pem(tls.certificate))
+
+
+def token_metadata(token: str | None) -> Metadata:
+    token = (token or "").strip()
+    if not (token.isascii() and token.isprintable() and len(token) <= _TOKEN_BYTES_MAX):
+        raise errors.AuthenticationError("expected a token such as vdx_..., received other text")
+    return (("authorization", f"Bearer {token}"),) if token else ()
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -189,13 +196,10 @@ class _Remote:
                     f"{each} is not a loopback address, and the token would travel in clear; "
                     "connect with tls=veildex.Tls(...), or give --tls or --tls-ca"
                 )
-        token = (token or "").strip()
-        if not (token.isascii() and token.isprintable() and len(token) <= _TOKEN_BYTES_MAX):
-            raise errors.AuthenticationError("expected a token such as vdx_..., received other text")
+        self._metadata = token_metadata(token)
         self._process = os.getpid()
         if _grpc_process.setdefault("id", self._process) != self._process:
             raise errors.UnavailableError(_FORKED)
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self._closed = False
         self._has_answered = False  # Until a member has, a failure to connect is a mistake and not a restart.
         credentials = _credentials(tls) if tls else None
@@ -224,8 +228,9 @@ class _Remote:
         requests = _Requests(call.request) if isinstance(call.request, Iterator) else None
         request = iter(requests) if requests else call.request
         stub = member.stub(call.method, not isinstance(request, Message), bool(call.sink))
+        metadata = self._metadata if call.metadata is None else call.metadata
         try:
-            return stub(request, timeout=seconds_until(call.deadline), metadata=self._metadata), requests
+            return stub(request, timeout=seconds_until(call.deadline), metadata=metadata), requests
         except grpc.RpcError as error:
             raise self._failure(member, error, requests) from None
 

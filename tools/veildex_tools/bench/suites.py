@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
 
-from veildex_tools.bench import cluster, exact, headline, report, search, sweep, targets, write
+from veildex_tools.bench import cluster, exact, gateway, headline, report, search, sweep, targets, write
 from veildex_tools.bench.report import Row, note
 from veildex_tools.bench.stage import BenchSettings, Stage
 
@@ -34,6 +34,7 @@ SUITES: dict[str, Callable[[Stage], Iterable[Row]]] = {
     "overload": _overload,
     "dedupe": _dedupe,
     "cluster": cluster.run,
+    "gateway": gateway.run,
 }
 
 

@@ -16,6 +16,7 @@ _COMMANDS = {
     "enrol": ("enrol",),
     "evaluate": ("evaluate",),
     "galleries": ("configure", "create", "drop", "info"),
+    "gateway": ("gateway",),
     "keys": ("key",),
     "match": ("identify", "search", "verify"),
     "protect": ("protect",),

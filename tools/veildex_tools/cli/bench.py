@@ -11,7 +11,7 @@ from veildex_tools.cli.options import Decorator
 from veildex_tools.cli.output import say
 from veildex_tools.cli.reading import files_argument, with_layout
 
-_SUITES = ("headline", "exact", "search", "write", "sweep", "overload", "dedupe", "cluster")
+_SUITES = ("headline", "exact", "search", "write", "sweep", "overload", "dedupe", "cluster", "gateway")
 _PEERS = ("faiss-flat", "faiss-ivf", "faiss-hnsw", "usearch", "pgvector", "milvus")
 _FLOAT_PEERS = ("faiss-rabitq", "faiss-float-hnsw")  # for the headline, which always has IVF-PQ and flat
 _FOLDER = click.Path(file_okay=False, path_type=Path)

@@ -15,18 +15,22 @@ from veildex_tools.cli.options import EXISTING_FILE, bundle
 Connect = Callable[..., veildex.Client]
 
 
-def _tls(tls: bool, tls_ca: Path | None, tls_certificate: Path | None, tls_key: Path | None) -> Any:
+def tls_from(tls: bool, tls_ca: Path | None, tls_certificate: Path | None, tls_key: Path | None) -> Any:
     files = tls_ca, tls_certificate, tls_key
     return veildex.Tls(*files) if tls or any(files) else None
 
 
+tls_option = click.option(
+    "--tls", is_flag=True, envvar="VEILDEX_TLS", help="Use TLS, with the public authorities."
+)
+tls_ca_option = click.option(
+    "--tls-ca", type=EXISTING_FILE, envvar="VEILDEX_TLS_CA", help="Use TLS, with this authority."
+)
 _with_tls = bundle(
     "tls",
-    _tls,
-    click.option("--tls", is_flag=True, envvar="VEILDEX_TLS", help="Use TLS, with the public authorities."),
-    click.option(
-        "--tls-ca", type=EXISTING_FILE, envvar="VEILDEX_TLS_CA", help="Use TLS, with this authority."
-    ),
+    tls_from,
+    tls_option,
+    tls_ca_option,
     click.option(
         "--tls-certificate", type=EXISTING_FILE, envvar="VEILDEX_TLS_CERTIFICATE", help="For mutual TLS."
     ),

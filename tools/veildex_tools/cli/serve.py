@@ -36,7 +36,7 @@ class _Seconds(click.FloatRange):
         return seconds if math.isfinite(seconds) else self.fail(f"{value} is not a finite number", param, ctx)
 
 
-_SECONDS = _Seconds(0.1)
+SECONDS = _Seconds(0.1)
 
 
 def _read_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:
@@ -110,10 +110,10 @@ def _cluster_fields(flags: dict[str, Any]) -> dict[str, Any] | None:
     default=20_000,
     help="Open search streams; a token gets half.",
 )
-@click.option("--idle-timeout-s", type=_SECONDS, default=300, help="End a stream whose client sends nothing.")
-@click.option("--stall-timeout-s", type=_SECONDS, default=20, help="End a stream whose client reads nothing.")
-@click.option("--erasure-deadline-s", type=_SECONDS, default=3600, help="Erase what is deleted within this.")
-@click.option("--scrub-interval-s", type=_SECONDS, default=21600, help="Verify all checksums this often.")
+@click.option("--idle-timeout-s", type=SECONDS, default=300, help="End a stream whose client sends nothing.")
+@click.option("--stall-timeout-s", type=SECONDS, default=20, help="End a stream whose client reads nothing.")
+@click.option("--erasure-deadline-s", type=SECONDS, default=3600, help="Erase what is deleted within this.")
+@click.option("--scrub-interval-s", type=SECONDS, default=21600, help="Verify all checksums this often.")
 @click.option("--log-level", type=click.Choice(["info", "warning", "error"]), default="info")
 @click.option("--etcd", metavar="URL[,URL]", help="Be a member of the cluster that this etcd keeps.")
 @click.option("--member", metavar="NAME", help="This member's name, which no other may have.")
