@@ -20,6 +20,7 @@ from operations.containers import Network
 from operations.tools import Authority, eventually
 from support import ROOT, VEILDEX, Server, external, near, program, random_templates
 from veildex_tools.bench import overload
+from veildex_tools.cli.gateway import gateway
 from veildex_tools.cli.serve import serve
 
 DEPLOY = ROOT / "deploy"
@@ -136,10 +137,10 @@ def test_prometheus_answers_every_query_and_agrees_with_the_responses(watched, r
     run("promtool", "check", "metrics", input=server.metrics())
 
 
-def rendered(values):
+def rendered(values, chart=CHART):
     """The chart's objects by kind. The service that has no address of its own is "Headless"."""
-    run("helm", "lint", "--strict", CHART, "--set", values)
-    text = run("helm", "template", "faces", CHART, "--namespace", "doors", "--set", values).stdout
+    run("helm", "lint", "--strict", chart, "--set", values)
+    text = run("helm", "template", "faces", chart, "--namespace", "doors", "--set", values).stdout
     return {
         "Headless" if each["spec"].get("clusterIP") == "None" else each["kind"]: each
         for each in yaml.safe_load_all(text)
@@ -350,12 +351,62 @@ def test_the_image_and_compose_name_what_exists(file):
     assert {each.split("/")[1] for each in sources if not (DEPLOY / each).exists()} <= {"tls", "secrets"}
 
 
-def test_the_systemd_unit_is_valid_and_hardened(tmp_path):
-    unit, text = tmp_path / "veildex.service", (DEPLOY / "systemd/veildex.service").read_text()
+@pytest.mark.parametrize("name", ["veildex.service", "veildex-gateway.service"])
+def test_a_systemd_unit_is_valid_and_hardened(tmp_path, name):
+    unit, text = tmp_path / name, (DEPLOY / "systemd" / name).read_text()
     unit.write_text(text.replace("/opt/veildex/bin", str(Path(sys.executable).parent)))
     assert "veildex" not in run("systemd-analyze", "verify", unit).stderr
     run("systemd-analyze", "security", "--offline=true", "--threshold=20", unit)
+
+
+def test_the_units_settings_exist():
     assert serve.make_context("serve", ["--config", str(DEPLOY / "systemd/veildex.toml")]).params["data"]
+    variables = set(re.findall(r"^(\w+)=", (DEPLOY / "systemd/gateway.env").read_text(), re.MULTILINE))
+    assert variables and variables <= {each.envvar for each in gateway.params}
+
+
+_ASK_GATEWAY = """
+import httpx, pathlib, ssl, sys
+host, authority, token = sys.argv[1:]
+print(httpx.post(
+    f"https://{host}:8443/v1/galleries/staff/enrol?subject={host}",
+    json={"embedding": list(range(64))},
+    headers={"Authorization": f"Bearer {pathlib.Path(token).read_text().strip()}"},
+    verify=ssl.create_default_context(cafile=authority),
+).status_code)
+"""
+
+
+def test_the_gateways_of_compose_and_the_chart_reach_a_server(tmp_path):
+    tls = make_secrets(tmp_path, "faces", "composed", "charted") / "tls"
+    own = shutil.copytree(tls, tmp_path / "gateway")
+    veildex.Key.generate().save(own / "gallery.key")
+    [service] = yaml.safe_load((DEPLOY / "compose.gateway.yaml").read_text())["services"].values()
+    image = (ROOT / service["build"]["dockerfile"]).read_text()
+    command = [*VEILDEX, *json.loads(re.search(r"ENTRYPOINT (.*)", image)[1])[1:]]
+    made = rendered(
+        "server.addresses={faces:7444,faces:7443},server.mutual=true", DEPLOY / "helm/veildex-gateway"
+    )
+    pod = made["Deployment"]["spec"]["template"]
+    [container] = pod["spec"]["containers"]
+    assert made["Service"]["spec"]["selector"] == pod["metadata"]["labels"]
+    assert {each["name"] for each in container["volumeMounts"]} == {
+        each["name"] for each in pod["spec"]["volumes"]
+    }
+
+    with Network(tmp_path) as network:
+        mounts = {"/var/lib/veildex": tmp_path / "faces", "/etc/veildex/tls": tls}
+        network.start("faces", [*VEILDEX, "serve"], IMAGE_ENVIRONMENT, mounts)
+        mounts = {each.split(":")[1]: tmp_path / each.split(":")[0] for each in service["volumes"]}
+        network.start("composed", [*command, *service["command"]], {"VEILDEX_SERVER": "faces:7443"}, mounts)
+        mounts = {each["mountPath"]: own for each in container["volumeMounts"]}
+        network.start("charted", [*command, *container["args"]], {}, mounts)
+        eventually(lambda: network.probe("faces", "/healthz") == 200, 180)
+        ask_members(network, ["faces"], "create", "staff", "--dimension", "64", "--key", own / "gallery.key")
+        for host in "composed", "charted":
+            eventually(lambda host=host: "ready on https" in (tmp_path / f"{host}.log").read_text(), 60)
+            asking = host, tls / "ca.crt", tmp_path / "faces/data/admin.token"
+            assert network.run(sys.executable, "-c", _ASK_GATEWAY, *asking) == "201\n"
 
 
 def test_the_overload_benchmark_runs():

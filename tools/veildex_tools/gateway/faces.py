@@ -1,4 +1,4 @@
-"""From a request's photograph or embedding to a capture, which the client protects as the gallery requires."""
+"""From a request's photograph or embedding to a capture, which the client protects for the gallery."""
 
 import asyncio
 import threading
@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 from fastapi import HTTPException
-from veildex.photos.model import Choice
 
 from veildex import FaceModel, KeyRing, TemplateFormat, Templates
 from veildex.errors import FormatMismatchError
 from veildex.keyring import Capture
+from veildex.photos.model import Choice
 from veildex_server.rpc.capacity import Slots
 from veildex_tools.gateway import bodies, shapes
 from veildex_tools.gateway.bodies import Body
@@ -27,6 +27,10 @@ class Faces(Capture):
     boxes: Sequence[Sequence[int]] = ()  # if they are from a photograph
 
     def templates(self, formats: Sequence[TemplateFormat]) -> list[Templates]:
+        if len({(each.model, each.dimension) for each in formats}) > 1:
+            raise FormatMismatchError(
+                "the gallery is being renewed to another face model; the gateway can search it once that ends"
+            )
         for format in formats:
             self._require_suited(format)
         return super().templates(formats)
@@ -111,6 +115,7 @@ class FaceReader:
             if face.photograph is None:
                 return self._from_embedding(face, hinted)
             photograph = face.photograph
+        self._build_protectors(formats)
         model = self._models.for_format(formats[-1])
         found = model.choose(photograph, choice)
         embeddings = np.array([face.embedding for face in found])

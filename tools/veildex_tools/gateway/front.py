@@ -1,4 +1,4 @@
-"""What every request passes through: checks of HTTP itself, headers, metrics, and the log of our own faults."""
+"""What every request passes through: checks of HTTP itself, headers, metrics, and the log of our faults."""
 
 import logging
 import time

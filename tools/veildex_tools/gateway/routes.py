@@ -9,11 +9,11 @@ from typing import Annotated, Any, NamedTuple
 from fastapi import APIRouter, Depends, FastAPI, Header, Query, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
-from veildex.photos.model import Choice
 
 from veildex import limits, names
 from veildex.aio import Gallery
 from veildex.errors import AlreadyExistsError, AuthenticationError, InvalidInputError
+from veildex.photos.model import Choice
 from veildex_tools.gateway import bodies, openapi, problems, shapes
 from veildex_tools.gateway.bodies import Body
 from veildex_tools.gateway.callers import Caller, Callers

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
 
 from veildex import limits
 
@@ -15,6 +15,8 @@ Threshold = Annotated[
     Field(ge=0, le=limits.TEMPLATE_BITS_MAX, description="The largest distance, in place of the gallery's."),
 ]
 Distance = Annotated[int | None, Field(description="Null if the token's role does not get distances.")]
+EnrolmentId = Annotated[int, Field(json_schema_extra={"format": "int64"})]
+Base64 = Annotated[bytes, WithJsonSchema({"type": "string", "format": "byte"})]
 _FACES = "Which face of a photograph. With `one`, several are an error."
 
 
@@ -86,15 +88,13 @@ class RequestBody(BaseModel):
 class Face(RequestBody):
     """Either an embedding or a photograph."""
 
-    embedding: list[float] | None = Field(
-        None, min_length=2, max_length=limits.DIMENSION_MAX, json_schema_extra={"items": {"type": "number"}}
-    )
+    embedding: list[float] | None = Field(None, min_length=2, max_length=limits.DIMENSION_MAX)
     model: str | None = Field(
         None,
         max_length=limits.NAME_BYTES_MAX,
         description="The model that made the embedding. If given, it must be the gallery's.",
     )
-    photograph: bytes | None = Field(None, description="The image file, in base64.")
+    photograph: Base64 | None = Field(None, description="The image file, in base64.")
 
     @model_validator(mode="after")
     def _is_one_of_the_two(self) -> Self:
@@ -123,13 +123,14 @@ class Problem(Answer):
     error: str = Field(description="Its kind, such as GalleryNotFoundError.")
     message: str
     cause: str | None = Field(
-        None, description="Of a PhotographError: no_face, several_faces, small_face, unreadable or too_large."
+        default=None,
+        description="Of a PhotographError: no_face, several_faces, small_face, unreadable or too_large.",
     )
 
 
 class Candidate(Answer):
     subject: str
-    enrolment: int = Field(json_schema_extra={"format": "int64"})
+    enrolment: EnrolmentId
     distance: Distance
     attributes: dict[str, str]
 
@@ -163,12 +164,9 @@ class Verification(Answer):
     suspended: bool
 
 
-EnrolmentIds = list[Annotated[int, Field(json_schema_extra={"format": "int64"})]]
-
-
 class Enrolled(Answer):
     subject: str
-    enrolments: EnrolmentIds
+    enrolments: list[EnrolmentId]
 
 
 class NotNew(Problem):
@@ -178,7 +176,7 @@ class NotNew(Problem):
 
 class Subject(Answer):
     id: str
-    enrolments: EnrolmentIds
+    enrolments: list[EnrolmentId]
     groups: list[str]
     attributes: dict[str, str]
     suspended: bool
