@@ -84,7 +84,7 @@ class Attempts:
 
     def __init__(self, call: Call, timeout_s: float | None, members: int) -> None:
         if timeout_s is not None and not call.lengthy:
-            call = Call(call.method, call.request, call.sink, deadline=time.monotonic() + timeout_s)
+            call = call._replace(deadline=time.monotonic() + timeout_s)
         self._call = call
         self._members = members
         self._outage_s_max = OUTAGE_S_MAX if timeout_s is None else timeout_s

@@ -113,5 +113,5 @@ def test_a_generated_client_enrols_and_identifies(gateway, shared_server, galler
     run("oazapfts", "--optimistic", "openapi.json", "api.ts")
     (mirrored := tmp_path / "probe.png").write_bytes(encoded(Image.open(portraits[0]).transpose(0)))
     assert run("tsx", "main.ts", gateway.url, "staff", "é/007", portraits[0], mirrored) == "é/007\n"
-    assert run("tsx", "main.ts", gateway.url, "staff", "é/007", *portraits) == "a stranger\n"
+    assert run("tsx", "main.ts", gateway.url, "staff", "é/007", mirrored, portraits[1]) == "a stranger\n"
     assert len(gallery.subject("é/007").enrolments) == 2
