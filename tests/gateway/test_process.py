@@ -7,6 +7,7 @@ import socket
 import ssl
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
@@ -31,6 +32,16 @@ veildex.aio.Gallery.subject = fail
 
 from veildex_tools.cli import main
 main()
+"""
+# Left alone, schemathesis never makes an embedding that gets past the gateway.
+FITTING = """
+import itertools, schemathesis
+turns = itertools.count()
+
+@schemathesis.hook
+def before_call(context, case, kwargs):
+    if case.method == "POST" and case.operation.body and next(turns) % 2:
+        case.media_type, case.body = "application/json", {"embedding": list(range(64))}
 """
 
 
@@ -95,21 +106,22 @@ def test_with_no_other_extra_and_a_fault_of_its_own(shared_server, grpc_client, 
 
 
 def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_schema(
-    gateway, shared_server, grpc_client, tmp_path
+    gateway, shared_server, staff, tmp_path
 ):
-    """The embeddings that it makes up are short, so this gallery's are too."""
-    protector = veildex.Protector(KEY, dimension=2, bits=64)
-    grpc_client.create_gallery("staff", protector.format, threshold=8).enrol("0", protector.protect([1, 2]))
-    (tmp_path / "schemathesis.toml").write_text('parameters = {"path.gallery" = "staff"}\n')
+    (tmp_path / "fitting.py").write_text(FITTING)
+    (tmp_path / "schemathesis.toml").write_text(
+        'hooks = "fitting"\nparameters = {"path.gallery" = "staff"}\n'
+    )
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{gateway.url}/openapi.json"]
     command += ["--header", f"Authorization: Bearer {shared_server.token}", "--checks", checks]
     command += ["--phases", "fuzzing", "--max-examples", "20", "--generation-deterministic"]
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    before = gateway.metric("veildex_gateway_requests_total")
+    answered = partial(gateway.metric, "veildex_gateway_requests_total", route="search", status="200")
+    before = answered()
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert gateway.metric("veildex_gateway_requests_total") > before + 100
+    assert answered() > before
 
 
 def test_the_benchmark_runs():

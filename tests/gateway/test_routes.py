@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 import numpy as np
 import pytest
@@ -88,6 +89,28 @@ def test_a_subjects_life(call, staff, faces):
     assert call("GET subjects", group="day") == {"subjects": ["ann"]}
     call("DELETE subject", status=204, subject="cy")
     assert call("GET subject", status=404, subject="cy")["error"] == "SubjectNotFoundError"
+
+
+@pytest.mark.parametrize("route", ["POST enrol", "POST enrol-if-new"])
+def test_a_visitor_expires(call, staff, faces, route):
+    for unclear in "2090-01-31T18:00:00", "2090-01-31", "20900131":
+        assert "with its zone" in call(route, faces[2], 422, subject="cy", expires_at=unclear)["message"]
+    call(route, faces[2], subject="cy", expires_at="2090-01-31T18:00:00+02:00")
+    assert staff.subject("cy").expires_at == datetime(2090, 1, 31, 16, tzinfo=UTC)
+    call("PATCH subject", {"expires_at": "2091-01-01T00:00:00Z"}, subject="cy")
+    assert call("GET subject", subject="cy")["expires_at"] == "2091-01-01T00:00:00Z"
+    for extreme in "0001-01-01T00:00:00+23:00", 5:
+        call("PATCH subject", {"expires_at": extreme}, 422, subject="cy")
+    call("PATCH subject", {"expires_at": "never"}, subject="cy")
+    assert staff.subject("cy").expires_at is None
+
+
+def test_a_token_for_a_group_sees_only_its_people(gateway, call, staff, faces, new_token):
+    door = gateway.caller(new_token("identify", groups="night"))
+    assert [who(door("POST identify", face)) for face in faces[:2]] == [None, "bob"]
+    assert who(door("POST verify", faces[0], subject="ann")) is None
+    door("POST identify", faces[0], 403, group="day")
+    call("POST verify", faces[0], 404, subject="ann", group="night")
 
 
 def test_enrol_if_new_says_who_prevented_it(call, staff, faces):

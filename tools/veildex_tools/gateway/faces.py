@@ -106,7 +106,7 @@ class FaceReader:
             self._ring.protector(format)
 
     def _from_embedding(self, face: shapes.Face, hinted: bool) -> Faces:
-        return Faces(self._ring, np.array(face.embedding), None, hinted, face.model)
+        return Faces(self._ring, np.array(face.embedding), secret=None, hinted=hinted, model=face.model)
 
     def _decode(self, body: Body, formats: Sequence[TemplateFormat], choice: Choice, hinted: bool) -> Faces:
         photograph: bytes | bytearray = body.data
@@ -119,4 +119,5 @@ class FaceReader:
         model = self._models.for_format(formats[-1])
         found = model.choose(photograph, choice)
         embeddings = np.array([face.embedding for face in found])
-        return Faces(self._ring, embeddings, None, hinted, model.id, [face.box for face in found])
+        boxes = [face.box for face in found]
+        return Faces(self._ring, embeddings, secret=None, hinted=hinted, model=model.id, boxes=boxes)

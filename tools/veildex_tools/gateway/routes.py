@@ -103,15 +103,17 @@ async def search(call: Call, query: Annotated[shapes.SearchParameters, Query()])
 @_api.post("/verify", openapi_extra=openapi.TAKES_FACE)
 async def verify(call: Call, query: Annotated[shapes.VerifyParameters, Query()]) -> shapes.Verification:
     """Decide whether a face is the named subject."""
-    result = await call.gallery.verify(
-        query.subject, await call.faces(query.faces), threshold=query.threshold
-    )
+    faces, groups = await call.faces(query.faces), query.group or None
+    result = await call.gallery.verify(query.subject, faces, threshold=query.threshold, groups=groups)
     return shapes.Verification.model_validate(result)
 
 
 def _details(query: shapes.AdmissionParameters) -> dict[str, Any]:
-    # A list of groups would be taken for one for each template.
-    return {"groups": set(query.group) or None, "attributes": query.attributes or None}
+    return {
+        "groups": set(query.group) or None,
+        "attributes": query.attributes or None,
+        "expires_at": query.expires_at,
+    }
 
 
 @_api.post("/enrol", status_code=201, openapi_extra=openapi.TAKES_FACE)

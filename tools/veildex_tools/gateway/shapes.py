@@ -1,10 +1,23 @@
 """The API's parameters and JSON. A response has the fields that are named here, and no others."""
 
+from contextlib import suppress
+from datetime import datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
 
-from veildex import limits
+from veildex import limits, moments
+
+
+def _expiry(text: object) -> moments.Expiry:
+    """Pydantic's own would take 20300131 for seconds since 1970."""
+    if text == moments.NEVER:
+        return moments.NEVER
+    with suppress(TypeError, ValueError):
+        if (moment := datetime.fromisoformat(text)).tzinfo:  # type: ignore[arg-type]
+            return moment
+    raise ValueError("expected a time with its zone, such as 2030-01-31T18:00:00Z, or `never`")
+
 
 SubjectId = Annotated[
     str, Field(min_length=1, max_length=limits.SUBJECT_BYTES_MAX, description="The subject's id: any text.")
@@ -17,6 +30,8 @@ Threshold = Annotated[
 Distance = Annotated[int | None, Field(description="Null if the token's role does not get distances.")]
 EnrolmentId = Annotated[int, Field(json_schema_extra={"format": "int64"})]
 Base64 = Annotated[bytes, WithJsonSchema({"type": "string", "format": "byte"})]
+Expiry = Annotated[moments.Expiry, PlainValidator(_expiry), WithJsonSchema({"type": "string"})]
+_EXPIRES = "When the subject stops matching and is erased, such as 2030-01-31T18:00:00Z; or `never`."
 _FACES = "Which face of a photograph. With `one`, several are an error."
 
 
@@ -53,6 +68,7 @@ class SubjectParameters(Parameters):
 
 
 class VerifyParameters(SubjectParameters, OneFace):
+    group: Groups = Field([], description="A subject who is in none of these counts as unknown.")
     threshold: Threshold = None
 
 
@@ -61,6 +77,7 @@ class AdmissionParameters(SubjectParameters, OneFace):
     attribute: list[Annotated[str, Field(pattern="=")]] = Field(
         [], description="Each is NAME=VALUE. They replace any that the subject has."
     )
+    expires_at: Expiry | None = Field(None, description=_EXPIRES)
     force: bool = Field(False, description="Go on even if the gallery shows that it does harm.")
 
     @property
@@ -106,10 +123,11 @@ class Face(RequestBody):
 
 
 class Details(RequestBody):
-    """What is given replaces the subject's own, and what is left out stays."""
+    """What is given replaces the subject's own, and what is left out or null stays."""
 
     groups: Groups | None = None
     attributes: dict[str, str] | None = None
+    expires_at: Expiry | None = Field(None, description=_EXPIRES)
 
 
 # Responses
@@ -180,6 +198,8 @@ class Subject(Answer):
     groups: list[str]
     attributes: dict[str, str]
     suspended: bool
+    expires_at: datetime | None
+    aliases: list[str] = Field(description="The ids that were merged into this one.")
 
 
 class SubjectPage(Answer):
