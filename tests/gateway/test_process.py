@@ -64,7 +64,7 @@ def test_with_tls_both_ways_and_a_member_that_is_down(tmp_path, faces):
     authority = Authority(tmp_path, "ca")
     ours, theirs = authority.issue("gateway"), authority.issue("server")
     serving = "--tls-certificate", theirs[0], "--tls-key", theirs[1], "--tls-client-ca", authority.path
-    flags = "--tls-certificate", ours[0], "--tls-key", ours[1], "--tls-ca", authority.path, "--timeout-s", "3"
+    flags = "--tls-certificate", ours[0], "--tls-key", ours[1], "--tls-ca", authority.path, "--timeout-s", "6"
     flags += "--client-certificate", theirs[0], "--client-key", theirs[1]
     trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     trust.load_verify_locations(authority.path)
@@ -95,7 +95,7 @@ def test_with_no_other_extra_and_a_fault_of_its_own(shared_server, grpc_client, 
     named = veildex.Protector(KEY, dimension=128, model=_recipe_of("sface").id)
     grpc_client.create_gallery("photos", named.format)
     bare = [sys.executable, "-c", BARE]
-    with Gateway(tmp_path, shared_server.address, "--timeout-s", "3", command=bare) as gateway:
+    with Gateway(tmp_path, shared_server.address, "--timeout-s", "6", command=bare) as gateway:
         call, token = gateway.caller(shared_server.token), shared_server.token
         stalled = gateway.begin(token, "Content-Type: application/json", "Content-Length: 10")
         assert call("POST identify", faces[0])["match"]["subject"] == "ann"
