@@ -5,6 +5,7 @@ import veildex
 from veildex_tools.cli import renew
 
 RENEW = "renew staff faces.npz --new-key b.key"
+FROM_TEMPLATES = "renew staff --from-templates --key a.key --new-key b.key"
 RIGHT = ["007", "s01", None]
 
 
@@ -118,3 +119,53 @@ def test_a_renewal_is_resumed_only_as_it_began(staff, run):
     assert "but the options say 512" in run(f"{RENEW} --bits 512", 1).stderr
     assert "old.jsonl" in run("renew staff old.jsonl", 1).stderr
     assert run("renew staff --pending --json").records == [{"subject": "007"}]
+
+
+def test_from_templates_asks_and_counts(each_way, staff, run, matches):
+    asked = run(FROM_TEMPLATES, 2).stderr
+    assert "has had 0 renewals from templates" in asked and "Renew 20 subjects" in asked
+    assert not run("info staff --json").records[0]["renewing"]
+    assert "Renewed 20 subjects" in run(f"{FROM_TEMPLATES} -y").stderr
+    assert matches("--key b.key") == RIGHT
+    assert "this key already" in run(f"{FROM_TEMPLATES} -y", 1).stderr
+    run("key new c.key")
+    again = run("renew staff --from-templates --key a.key --key b.key --new-key c.key -y").stderr
+    assert "has had 1 renewal from templates" in again
+    assert matches("--key c.key") == RIGHT
+
+
+def test_from_templates_completes_a_renewal_and_changes_the_width(staff, run, matches):
+    save_part(slice(5, None))
+    run("renew staff part.npz --new-key b.key --bits 512 --cosine-similarity 0.7", 3)
+    assert "Renewed 5 subjects" in run(f"{FROM_TEMPLATES} -y").stderr
+    run("renew staff --from-templates --key b.key --new-key a.key -y --bits 1024 --cosine-similarity 0.5")
+    [info] = run("info staff --json").records
+    assert (info["bits"], info["threshold"]) == (1024, 341)  # 60 degrees of 180
+    assert matches() == RIGHT
+
+
+def test_from_templates_refuses_narrow_templates_unless_forced(run):
+    run("enrol staff faces.npz --key a.key --create --cosine-similarity 0.7 --bits 128")
+    assert "would be missed" in run(f"{FROM_TEMPLATES} -y", 1).stderr
+    run(f"{FROM_TEMPLATES} -y --force")
+
+
+def test_from_templates_refuses_what_it_cannot_honour(staff, run):
+    for options, code, words in (
+        ("faces.npz", 2, "leave out files"),
+        ("--subject-column id", 2, "options for reading files"),
+        ("--missing-ok --no-center", 2, "--missing-ok and --no-center"),
+        ("--drop-pending", 2, "--drop-pending"),
+        ("--secret b.key", 2, "--secret"),
+        ("--cancel", 2, "each go alone"),
+        ("--scheme iom-grp", 1, "'iom-grp'"),
+        ("--model other", 1, "'other'"),
+        ("--per-subject", 1, "per-subject"),
+        ("--bits 512", 1, "threshold of its own"),
+    ):
+        assert words in run(f"{FROM_TEMPLATES} -y {options}", code).stderr
+    assert "--key FILE" in run("renew staff --from-templates --new-key b.key -y", 2).stderr
+    assert "--new-key FILE" in run("renew staff --from-templates --key a.key -y", 2).stderr
+    assert not run("info staff --json").records[0]["renewing"]
+    run("create bare --scheme external --bits 256")
+    assert "'external'" in run("renew bare --from-templates --new-key b.key -y", 1).stderr

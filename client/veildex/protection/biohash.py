@@ -8,7 +8,7 @@ import numpy as np
 
 from veildex import limits
 from veildex.protection import estimates
-from veildex.protection.arithmetic import Vectors, chunks, quantise, rotate
+from veildex.protection.arithmetic import LENGTH, Vectors, chunks, quantise, rotate
 from veildex.protection.key import Key
 from veildex.protection.scheme import Scheme, Symbols
 
@@ -39,6 +39,10 @@ class BioHash(Scheme):
 
     def expected_distance(self, similarity: float) -> float:
         return self.symbols * math.acos(similarity) / math.pi
+
+    def unit_directions(self) -> Vectors:
+        """A row for each bit, which is set if a vector points that row's way."""
+        return self._directions / np.float32(LENGTH)
 
     def _project(self, unit: Vectors) -> Vectors:
         """The signs are exact. For a lone row, the sizes may be estimates."""

@@ -88,6 +88,15 @@ def length(center: Vectors) -> float:
     return math.hypot(*center.tolist())
 
 
+def restore(centred: Vectors, center: Vectors) -> Vectors:
+    """Undo centring: for each row, the unit vector that lies in its direction as seen from the centre."""
+    directions = centred / np.linalg.norm(centred, axis=1, keepdims=True)
+    along = directions @ center
+    distances = np.sqrt(along**2 + 1 - length(center) ** 2) - along
+    restored: Vectors = center + distances[:, None] * directions
+    return restored
+
+
 def digest(center: Vectors) -> int:
     """31 bits that do not depend on the key, so that a server can tell a new key from a new centre."""
     return int.from_bytes(hashlib.sha256(center.astype("<f4").tobytes()).digest()[:4], "big") >> 1

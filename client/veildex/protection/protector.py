@@ -143,6 +143,11 @@ class Protector:
         """The centre in the clear, to carry over to a protector with a new key."""
         return self._center
 
+    @property
+    def scheme(self) -> Scheme:
+        """The keyed map from centred unit embeddings to symbols. It is as secret as the key."""
+        return self._scheme
+
     def protect(self, embeddings: ArrayLike, *, secret: Secret | Iterable[Secret] | None = None) -> Templates:
         """Templates to enrol, from one embedding or a 2-D array. `secret` is one for all, or one a row."""
         return self._templates(embeddings, secret, None)

@@ -24,6 +24,7 @@ from veildex_tools.cli.keys import Keys, joined, with_keys_and_secret
 from veildex_tools.cli.options import EXISTING_FILE, force_option, gallery_argument, yes_option
 from veildex_tools.cli.output import Printer, confirm, counted, progress, say, with_printer
 from veildex_tools.cli.reading import files_argument, started, tracked, with_layout
+from veildex_tools.cli.renew_from_templates import renew_from_templates
 from veildex_tools.cli.settings import (
     GallerySettings,
     Threshold,
@@ -40,6 +41,7 @@ _COMMIT_ROWS = 1 << 20
 @files_argument(required=False)
 @click.option("--new-key", type=EXISTING_FILE, help="The key file to move to.")
 @with_keys_and_secret
+@click.option("--from-templates", is_flag=True, help="Take no files: estimate the embeddings with --key.")
 @click.option("--pending", is_flag=True, help="Only list the subjects who are still to be renewed.")
 @click.option("--cancel", is_flag=True, help="Only withdraw the new format, if it holds nobody.")
 @click.option("--drop-pending", is_flag=True, help="Finish by deleting the subjects who were not renewed.")
@@ -58,6 +60,7 @@ def renew(
     files: Sequence[str],
     new_key: Path | None,
     keys: Keys,
+    from_templates: bool,
     pending: bool,
     cancel: bool,
     drop_pending: bool,
@@ -82,17 +85,37 @@ def renew(
     Settings that are left out stay as they are. A centre carries over, which takes the old --key. The
     threshold carries over if only the key changes.
 
+    If no embeddings were kept, --from-templates estimates them from a biohash gallery's templates and the
+    old --key, in memory only. That loses a little accuracy each time, so it asks first. Only the key, the
+    width and the threshold can then change.
+
     \b
     Examples:
       veildex renew staff faces.csv --key old.key --new-key new.key --data ./data
+      veildex renew staff --from-templates --key old.key --new-key new.key --yes --data ./data
       veildex renew staff --pending --data ./data
     """
-    if pending + cancel + bool(files or drop_pending) > 1:
+    if pending + cancel + bool(files or drop_pending or from_templates) > 1:
         raise click.UsageError("--pending and --cancel each go alone")
     gallery = client.gallery(name)
+    if from_templates:
+        _refuse_with_from_templates(
+            {
+                "files": bool(files),
+                "options for reading files": layout != Layout(labels_required=True),
+                "--missing-ok": missing_ok,
+                "--drop-pending": drop_pending,
+                "--no-center": no_center,
+                "--secret": bool(keys.secret),
+            }
+        )
+        renew_from_templates(gallery, keys, new_key, settings, threshold, force=force, yes=yes)
+        return say_if_calibration_is_due(gallery.info())
     formats = gallery.formats
     if not files and len(formats) == 1:
-        raise RenewalError(f"gallery {name!r} is not in renewal; to begin one, give files and --new-key")
+        raise RenewalError(
+            f"gallery {name!r} is not in renewal; to begin one, give --new-key, and files or --from-templates"
+        )
     if pending:
         return printer.rows(["subject"], ({"subject": each} for each in gallery.pending_renewal()))
     if cancel:
@@ -124,6 +147,14 @@ def renew(
             _send(gallery, commits, force, allow_offset=no_center and bool(sample and sample.has_offset))
             undo.pop_all()
     _finish(gallery, drop_pending, yes)
+
+
+def _refuse_with_from_templates(given: Mapping[str, bool]) -> None:
+    if names := [name for name, is_given in given.items() if is_given]:
+        raise click.UsageError(
+            "--from-templates renews everyone from what the gallery holds, with its centre and no secrets; "
+            f"leave out {' and '.join(names)}"
+        )
 
 
 def _running(
