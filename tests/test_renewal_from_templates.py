@@ -52,7 +52,7 @@ def test_only_the_key_changes(client, faces, small_pages):
     assert (suspended.groups, suspended.attributes, suspended.suspended) == (["site"], {"a": "b"}, True)
     gallery.resume("s3")
     assert who(gallery, faces, NEW) == subjects
-    assert [(each.subjects, each.earlier_renewals, each.resuming) for each in forecasts] == [(30, 0, False)]
+    assert [(each.subjects, each.earlier_renewals) for each in forecasts] == [(30, 0)]
     assert commits == [6] * 5
 
 
@@ -87,7 +87,7 @@ def test_it_resumes_after_the_server_is_killed(tmp_path, faces, small_pages):
                 with pytest.raises(veildex.RenewalError, match=r"already in renewal|running renewal"):
                     renew_from_templates(gallery, OLD, key, **options)
             assert renew_from_templates(gallery, OLD, NEW, confirm=forecasts.append) == 34
-            assert (forecasts[0].subjects, forecasts[0].resuming) == (34, True)
+            assert (forecasts[0].subjects, forecasts[0].earlier_renewals) == (34, 0)
             assert who(gallery, faces, NEW) == ids(40)
             assert (gallery.info().renewals_from_templates, client.check()) == (1, [])
 
@@ -134,7 +134,9 @@ def test_it_completes_a_renewal_from_embeddings(embedded_client, faces):
     gallery, new = enrolled(embedded_client, faces), veildex.Protector(NEW, dimension=64)
     gallery.begin_renewal(new.format)
     gallery.renew(ids(30), veildex.KeyRing(OLD, NEW).protect(faces[:30]))
-    assert renew_from_templates(gallery, OLD, NEW) == 10
+    forecasts = []
+    assert renew_from_templates(gallery, OLD, NEW, confirm=forecasts.append) == 10
+    assert (forecasts[0].subjects, forecasts[0].earlier_renewals) == (10, None)
     distances = [each.match.distance for each in gallery.identify_many(new.probe(faces))]
     assert set(distances[:30]) == {0} and who(gallery, faces, NEW) == ids(40)
 

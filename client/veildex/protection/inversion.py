@@ -28,7 +28,7 @@ _FOLDS = 4
 _PRIOR_PEOPLE_MIN, _PRIOR_PEOPLE_PER_DIMENSION_MIN = 64, 0.25
 _EVEN_SHARE = 0.005  # of a prior's power, which is spread over all dimensions so that none is ruled out
 _SURPRISE_MAX = 4  # times the sample's median. Past it, somebody is better estimated with no prior.
-_CHUNK_VALUES = 1 << 17
+_CHUNK_VALUES = 1 << 20  # Few, large products, since BLAS threads wait for each other after every one.
 _MARGIN_MAX, _TABLE_STEPS = 8, 256  # in standard deviations, and to each of them
 
 
