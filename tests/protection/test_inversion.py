@@ -20,9 +20,9 @@ def few_dimensions(random, count):
     return unit(random.standard_normal((count, 32)) @ np.random.default_rng(32).standard_normal((32, 128)))
 
 
-def estimates(faces, sample, bits):
+def estimates(faces, sample, bits, key=KEY):
     """And the similarity that was foretold."""
-    protector = veildex.Protector(KEY, dimension=faces.shape[1], bits=bits)
+    protector = veildex.Protector(key, dimension=faces.shape[1], bits=bits)
     inverter = Inverter(protector.scheme.unit_directions(), protector.protect(sample).bits)
     return inverter.estimate(protector.protect(faces).bits), inverter.similarity
 
@@ -64,6 +64,16 @@ def test_people_unlike_the_sample_are_not_harmed(random, bits):
     assert (
         similarity(unlike, few_dimensions(random, 500), bits) > similarity(unlike, unlike[:1], bits) - 0.001
     )
+
+
+@pytest.mark.parametrize("people", [70, 400])
+def test_a_gallery_that_was_renewed_before_is_not_harmed(random, people):
+    for faces in (unit(random.standard_normal((people, 128))), few_dimensions(random, people)):
+        fitted = plain = faces
+        for renewal in range(5):
+            key = KEY.derive(str(renewal))
+            fitted, plain = estimates(fitted, fitted, 512, key)[0], estimates(plain, plain[:1], 512, key)[0]
+        assert np.vecdot(fitted, faces).mean() > np.vecdot(plain, faces).mean() - 0.01
 
 
 def test_an_offset_that_was_left_in_brings_no_stranger_nearer(random):
