@@ -143,7 +143,7 @@ def _details_table(rows: AnyRows, first: int, end: int) -> tuple[list[types_pb2.
                 attributes if attributes is None else tuple(attributes.items()),
                 suspended,
                 expires_at,
-                distinct_from and tuple(distinct_from),
+                tuple(distinct_from or ()),
             )
             indexes.append(index_by_key.setdefault(key, len(table)))
         except (TypeError, AttributeError):

@@ -199,3 +199,38 @@ def test_a_followers_check_finds_damage_while_the_leader_replaces_files(tmp_path
 
         monkeypatch.setattr(manifest, "load_gallery", load_while_compacting)
         assert block.name in db.check()[0]
+
+
+def test_a_persons_history_has_every_members_calls_and_names_one_that_is_away(trio, random):
+    faces = random_templates(random, 2, FORMAT)
+    with trio.connect() as client:
+        gallery = client.create_gallery("staff", FORMAT, threshold=40)
+        gallery.enrol("a", faces[0])
+        for name in "abc":
+            with trio[name].connect(token=client.create_token(f"door-{name}", "identify")) as door:
+                assert door.gallery("staff").identify(faces[0])
+        client.step_down()  # So one log has the replacement, and the others what it leads back to.
+        trio.settle()
+        gallery.enrol("a", faces[1], replace=True)
+
+        def doors():
+            record = gallery.export_subject("a")
+            return [each.token for each in record.history if each.method == "Identify"], record.members_away
+
+        assert doors() == (["door-a", "door-b", "door-c"], [])
+        away = trio.followers()[0]
+        away.kill()
+        assert doors() == ([f"door-{name}" for name in "abc" if name != away.name], [away.name])
+
+
+def test_a_visitor_expires_on_a_follower_that_has_no_leader(trio, random):
+    face = random_templates(random, 1, FORMAT)
+    leader, follower, other = trio.leader(), *trio.followers()
+    with follower.connect() as client:
+        gallery = client.create_gallery("staff", FORMAT, threshold=40)
+        gallery.enrol("guest", face, expires_at=(end := time.time() + 2))
+        leader.kill()
+        other.kill()
+        assert gallery.identify(face) or time.time() >= end
+        time.sleep(max(end - time.time(), 0))
+        assert not gallery.identify(face) and gallery.subjects() == []

@@ -319,3 +319,49 @@ def test_a_resume_file_of_the_first_release_is_used(grpc_client, dedupe, monkeyp
         """)
     ran = counting_tasks(monkeypatch)
     assert (dedupe("g", "--recall", 0.9).pairs, ran) == ([("a", "b", 3, 1)], [])
+
+
+def test_marked_pairs_are_left_out(grpc_client, dedupe, random):
+    gallery = grpc_client.create_gallery("g", external(), threshold=30)
+    gallery.enrol(list("abc"), near(random, random_templates(random, 1, external())[[0, 0, 0]], 5))
+    gallery.adjudicate(different=[("c", "a"), ("b", "applicant")])
+    assert sorted(pair[:2] for pair in dedupe("g").pairs) == [("a", "b"), ("b", "c")]
+
+
+@pytest.mark.parametrize("options", [[], ["--chunk-rows", 64], ["--against", "other"]])
+def test_since_gives_just_the_pairs_that_have_a_later_template(grpc_client, dedupe, random, options):
+    people = random_templates(random, 150, external())
+    galleries = [grpc_client.create_gallery(name, external(), threshold=30) for name in ("g", "other")]
+    stored = {"g": [], "other": []}
+
+    def enrol(count, prefixes):
+        for gallery in galleries:
+            rows = near(random, people[random.integers(150, size=count)], 8)
+            subjects = [f"{random.choice(prefixes)}{number}" for number in random.permutation(300)[:count]]
+            stored[gallery.name] += zip(subjects, unpack(rows), gallery.enrol(subjects, rows), strict=True)
+
+    enrol(300, ["old"])
+    since = int(dedupe("g", *options).stderr.split("--since ")[1].split(".")[0])
+    enrol(100, ["old", "new"])
+    is_one, nearest = "other" not in options, {}
+    for a, first, first_id in stored["g"]:
+        for b, second, second_id in stored["g" if is_one else "other"]:
+            if max(first_id, second_id) > since and (a < b or not is_one):
+                nearest[a, b] = min(int((first != second).sum()), nearest.get((a, b), 256))
+    later = dedupe("g", *options, "--since", since, "--overwrite")
+    assert {pair[:3] for pair in later.pairs} == {(*pair, far) for pair, far in nearest.items() if far <= 30}
+    since = later.stderr.split("--since ")[1].split(".")[0]
+    assert dedupe("g", *options, "--since", since, "--overwrite").pairs == []
+
+
+def test_since_does_no_work_on_two_old_templates(large_gallery, dedupe, monkeypatch):
+    pairs, compare = [], tasks.compare
+
+    def counting(a, b, *rest):
+        pairs.append(len(a.words) * len((b or a).words))
+        return compare(a, b, *rest)
+
+    monkeypatch.setattr(module, "compare", counting)
+    found = dedupe("large", "--since", large_gallery.subject("b2899").enrolments[0]).pairs
+    assert sorted(pair[1] for pair in found) == [f"b{row}" for row in range(2900, 3000)]
+    assert sum(pairs) == 100 * 40_000

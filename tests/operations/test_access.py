@@ -2,6 +2,7 @@
 
 import json
 import stat
+import time
 from queue import SimpleQueue
 
 import grpc
@@ -25,6 +26,7 @@ ANYONE = {"ListGalleries", "GetGallery"}
 DECIDE = {"Identify", "IdentifyStream", "Verify"}
 READ = {"GetSubject", "ListSubjects"}
 CHANGE = {"Enrol", "EnrolIfNew", "DeleteSubjects", "DeleteEnrolment", "UpdateSubject", "MergeSubjects"}
+CHANGE |= {"MoveEnrolment", "RenameSubject", "Adjudicate", "Sync"}
 WHOLE = {"Backup", "Purge", "Compact", "Check", "CreateToken", "ListTokens", "RotateToken", "RevokeToken"}
 WHOLE |= {"GetCluster", "RemoveMember", "StepDown"}
 METHODS = {
@@ -36,7 +38,7 @@ METHODS = {
 ALLOWED = {
     "identify": ANYONE | DECIDE,
     "search": ANYONE | DECIDE | READ | {"Search", "SearchStream"},
-    "enrol": ANYONE | READ | CHANGE | {"MoveEnrolment"},
+    "enrol": ANYONE | READ | CHANGE,
     "admin": set(METHODS),
 }
 
@@ -52,6 +54,8 @@ def test_every_method_against_every_role_and_no_token(site):
     assert set(POLICIES) == set(METHODS) == set(wire.METHODS)
     revoked = site.admin.create_token("revoked", "admin")
     site.admin.revoke_token("revoked")
+    expired = site.admin.create_token("expired", "admin", expires_at=(end := time.time() + 2))
+    eventually(lambda: time.time() > end)
     with bare(site.server) as start:
 
         def let_in(token):
@@ -63,7 +67,10 @@ def test_every_method_against_every_role_and_no_token(site):
             assert let_in(site.admin.create_token(f"all-{role}", role)) == allowed
             assert let_in(site.admin.create_token(f"one-{role}", role, galleries="absent")) == allowed - WHOLE
             assert let_in(site.tokens[role]) == {"ListGalleries"}
-        for token in (None, "vdx_wrong", revoked):
+        for role in ("identify", "search"):
+            assert let_in(site.admin.create_token(f"night-{role}", role, groups="night")) == ALLOWED[role]
+        assert let_in(site.admin.create_token("nightly", "backup")) == {"ListGalleries", "Backup"}
+        for token in (None, "vdx_wrong", revoked, expired):
             assert {ending(start(name, [naming(name, "café")], token)) for name in METHODS} == {
                 "UNAUTHENTICATED"
             }

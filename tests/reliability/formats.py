@@ -8,6 +8,14 @@ import xxhash
 
 HEADER = struct.Struct("<8sQQQ32x")
 BACKUP_ALIGNMENT, TAIL_ALIGNMENT = 8, 4096
+DECODERS = {
+    "groups": str.split,
+    "attributes": lambda text: json.loads(text or "{}"),
+    "suspended": bool,
+    "expires_at": lambda text: float(text) if text else None,
+    "aliases": lambda text: json.loads(text or "[]"),
+    "distinct_from": lambda text: json.loads(text or "[]"),
+}
 
 
 def bundles(data, alignment=BACKUP_ALIGNMENT):
@@ -29,12 +37,11 @@ def column(sections, name, count):
 
 
 def rows(sections):
-    """Each row's template with its padding, enrolment id, subject, groups, attributes and suspension."""
+    """Each row's template with its padding, enrolment id, subject and details."""
     enrolments = np.frombuffer(sections["enrolments"], "<i8").tolist()
     count = len(enrolments)
     templates = [row.tobytes() for row in np.frombuffer(sections["templates"], "u1").reshape(count, -1)]
-    texts = [column(sections, name, count) for name in ("subjects", "groups", "attributes", "suspended")]
-    for template, enrolment, subject, groups, attributes, suspended in zip(
-        templates, enrolments, *texts, strict=True
-    ):
-        yield template, enrolment, subject, groups.split(), json.loads(attributes or "{}"), bool(suspended)
+    texts = [column(sections, name, count) for name in ("subjects", *DECODERS)]
+    for template, enrolment, subject, *details in zip(templates, enrolments, *texts, strict=True):
+        decoded = (decode(text) for decode, text in zip(DECODERS.values(), details, strict=True))
+        yield template, enrolment, subject, *decoded

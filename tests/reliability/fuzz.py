@@ -92,6 +92,8 @@ class Targets:
         kinds = ("create", "enrol_many", "begin_renewal", "cancel_renewal", "begin_renewal", "renew")
         for kind in (*kinds, "finish_renewal", "enrol_many", "enrol_if_new", "merge", "move", "purge"):
             workload.do(db, workload.plan(kind))
+        for kind in ("adjudicate", "sync", "set_expiry"):
+            workload.do(db, workload.plan(kind))
         gallery, model = db.gallery("a"), workload.world["a"]
         gallery.configure(tree=True, threshold=THRESHOLD)
         gallery.update(min(model.details), groups="red", attributes={"a": "b"})
@@ -108,6 +110,8 @@ class Targets:
         gallery.verify(subject, probes[0])
         gallery.delete("nobody", missing_ok=True)
         gallery.export_rows(id)
+        gallery.export_subject(subject)
+        gallery.rename(subject, to="renamed")
         with contextlib.suppress(veildex.CalibrationError):
             gallery.calibrate(probes, fpir=0.5)
         db.drop_gallery(db.create_gallery("b", format_of("key")).name)

@@ -15,7 +15,7 @@ from reliability.harness import failing_at, segment_files, state_of
 from support import Server, external, random_templates
 from veildex.calls import Call
 from veildex.v1 import gallery_pb2
-from veildex_server.engine import maintenance
+from veildex_server.engine import enrolment, maintenance
 from veildex_server.storage import draft
 
 OLD, NEW = external(256, name="old"), external(256, name="new")
@@ -115,10 +115,61 @@ def test_finishing_a_renewal_erases_the_old_format(db, folder, random):
 def test_old_details_are_erased(db, folder, random):
     gallery, traces = populate(db, folder, random)
     gallery.update(VICTIM, groups=[], attributes={})
-    gallery.merge(VICTIM, into=CROWD[0])
+    gallery.rename(VICTIM, to="somebody")
     assert found(folder, traces) >= PERSONAL
     db.purge()
     assert not found(folder, traces) & PERSONAL
+
+
+def leave_by_sync(gallery):
+    gallery.sync([*CROWD, "neighbour"])
+
+
+def leave_by_enrolments(gallery):
+    for id in gallery.subject(VICTIM).enrolments:
+        gallery.delete_enrolment(id)
+
+
+def leave_by_renewal(gallery):
+    renew(None, gallery, np.random.default_rng(1), [*CROWD, "neighbour"])
+    gallery.finish_renewal(drop_pending=True)
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [
+        lambda gallery: gallery.delete(VICTIM),
+        lambda gallery: gallery.update(VICTIM, expires_at=time.time() - 1),
+        leave_by_sync,
+        leave_by_enrolments,
+        leave_by_renewal,
+    ],
+    ids=["delete", "expiry", "sync", "last enrolment", "renewal"],
+)
+def test_aliases_marks_and_times_go_with_their_subject(db, folder, random, monkeypatch, leave):
+    gallery, traces = populate(db, folder, random)
+    with monkeypatch.context() as patch:
+        patch.setattr(enrolment, "time", SimpleNamespace(time=lambda: 1234567891))
+        gallery.enrol("alias-c04d", random_templates(random, 1, OLD))
+    gallery.merge("alias-c04d", into=VICTIM)
+    gallery.update(VICTIM, expires_at=4123456789.25)
+    gallery.adjudicate(different=[(CROWD[5], VICTIM), (VICTIM, "applicant-e77b"), (CROWD[5], CROWD[6])])
+    db.compact()
+    traces |= {"alias": [b"alias-c04d"], "applicant": [b"applicant-e77b"]}
+    traces |= {"expiry": [b"4123456789"], "enrolled at": [b"1234567891"]}
+    assert found(folder, traces) >= PERSONAL | {"alias", "applicant", "expiry", "enrolled at"}
+    leave(gallery)
+    db.purge()
+    assert found(folder, traces) == set()
+    assert gallery.subject(CROWD[5]).distinct_from == [CROWD[6]]
+
+
+def test_deleting_an_applicant_erases_their_id_from_the_marks(db, folder, random):
+    gallery, _ = populate(db, folder, random)
+    gallery.mark_distinct(CROWD[5], "applicant-e77b")
+    assert gallery.delete("applicant-e77b", missing_ok=True) == 0
+    db.purge()
+    assert found(folder, {"applicant": [b"applicant-e77b"]}) == set()
 
 
 def test_closing_erases(db, folder, random):
@@ -444,11 +495,11 @@ def test_a_request_id_is_not_stored_as_it_was_given(db, folder, random):
     assert found(folder, {"id": [VICTIM.encode()]}) == set()
 
 
-def test_a_merged_id_is_erased_though_every_dead_row_has_a_live_copy(db, folder, random):
+def test_a_former_id_is_erased_though_every_dead_row_has_a_live_copy(db, folder, random):
     gallery = db.create_gallery("g", OLD)
     gallery.enrol([*CROWD, VICTIM], random_templates(random, len(CROWD) + 1, OLD))
     gallery.suspend(CROWD[0])
-    gallery.merge(VICTIM, into=CROWD[0])
+    gallery.rename(VICTIM, to="somebody")
     db.purge()
     assert found(folder, {"id": [VICTIM.encode()]}) == set()
 

@@ -12,7 +12,8 @@ from veildex_tools import cli
 
 SCRIPT = (
     *("create", "enrol", "enrol", "enrol_many", "compact", "delete", "enrol", "purge", "enrol", "open"),
-    *("replace", "merge", "tree", "compact", "begin_renewal", "renew", "finish_renewal", "create", "drop"),
+    *("replace", "merge", "adjudicate", "rename", "sync", "expire", "tree", "compact"),
+    *("begin_renewal", "renew", "renew_from_templates", "finish_renewal", "create", "drop"),
 )
 
 

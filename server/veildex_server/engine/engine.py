@@ -407,6 +407,7 @@ class Engine:
         with self._store.snapshot() as state:
             missing = backup.damaged_galleries(state) if skip_damaged else []
             yield missing
+            state = replace(state, galleries={name: expiry.present(g) for name, g in state.galleries.items()})
             yield from backup.stream(state, made_at, missing)
 
     def purge(self) -> None:

@@ -26,6 +26,12 @@ _POSITIVE = click.IntRange(1, 1 << 60)
 @with_keys
 @with_threshold
 @click.option("--recall", type=float, help="The chance of finding a pair at the threshold.  [default: exact]")
+@click.option(
+    "--since",
+    type=click.IntRange(0, 1 << 61),
+    metavar="ENROLMENT",
+    help="Compare only what was enrolled after this id, which an earlier run has printed.",
+)
 @click.option("--max-pairs", type=_POSITIVE, metavar="N", help="Keep the nearest N pairs.")
 @click.option(
     "--hub-subjects",
@@ -64,6 +70,7 @@ def dedupe(
 
     The threshold is the gallery's unless one is given; a cosine needs the gallery's --key.
     The pairs go to the file. Templates that match very many subjects are printed.
+    Pairs that are marked as different people are left out; `adjudicate` takes the file with your verdicts.
     After an interruption, the same command resumes.
 
     \b
@@ -99,6 +106,7 @@ def dedupe(
             output.counted(findings.group_count, "group"),
         )
         output.say(f"Wrote {pairs} within distance {done.radius}, in {groups}, to {out}.")
+        output.say(f"To compare only what is enrolled after this run, give --since {done.last_enrolment}.")
         if findings.hub_count:
             hubs = output.counted(findings.hub_count, "template")
             output.say(f"To review, for matching over {options.hub_subjects} subjects: {hubs}.")

@@ -7,11 +7,30 @@ from typing import Any
 
 import click
 
+from veildex.errors import InvalidInputError
+from veildex.files import parse_moment
+from veildex.moments import NEVER, Expiry
+
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
 
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 NEW_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+class _Expiry(click.ParamType[Expiry]):
+    name = "when"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Expiry:
+        try:
+            return NEVER if value.strip().lower() == NEVER else parse_moment(value)
+        except InvalidInputError as error:
+            self.fail(f"{error}; or {NEVER}", param, ctx)
+
+
+def expires_option(help: str) -> Decorator:
+    return click.option("--expires", "expires_at", type=_Expiry(), help=help)
+
 
 gallery_argument = click.argument("name", metavar="GALLERY")
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import chain, islice
 from typing import IO, Any
 
@@ -24,7 +25,13 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
+def _json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(value, indent=indent, default=datetime.isoformat)
+
+
 def _shown(value: Any) -> str:
+    if isinstance(value, datetime):
+        return value.astimezone().isoformat(timespec="seconds")
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, Mapping):
@@ -36,7 +43,9 @@ def _shown(value: Any) -> str:
 
 def _cell(value: Any) -> Any:
     if isinstance(value, Mapping | list | tuple):
-        return json.dumps(value)
+        return _json(value)
+    if isinstance(value, datetime):
+        return value.isoformat()
     if not isinstance(value, str):
         return value
     text = printable(value)
@@ -48,6 +57,11 @@ def write_csv(stream: IO[str], columns: Sequence[str], records: Iterable[Record]
     csv.writer(stream, lineterminator="\n").writerow(columns)
     writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerows([_cell(record.get(name)) for name in columns] for record in records)
+
+
+def write_json(stream: IO[str], record: Record) -> None:
+    """For people to read, as well as programs."""
+    stream.write(_json(record, indent=2) + "\n")
 
 
 def _write_table(rows: Iterator[Sequence[str]]) -> None:
@@ -72,7 +86,7 @@ class Printer:
         rest = iter(records)
         records = chain(list(islice(rest, 1)), rest)  # A failure at the start prints no header.
         if self.as_json:
-            sys.stdout.writelines(json.dumps(record) + "\n" for record in records)
+            sys.stdout.writelines(_json(record) + "\n" for record in records)
         elif self.as_csv:
             write_csv(sys.stdout, columns, records)
         else:

@@ -30,7 +30,7 @@ def _describe(gallery: veildex.RestoredGallery) -> Iterator[str]:
         )
     if gallery.changed:
         subjects = counted(len(gallery.changed), "subject")
-        yield f"Undone in {name}: later changes to the groups, templates or ids of {subjects}."
+        yield f"Undone in {name}: later changes to the groups, expiry, templates or ids of {subjects}."
     if gallery.renewed:
         yield f"Undone in {name}: a renewal. It is back under its old key; renew it again."
     if gallery.later_threshold not in (None, gallery.threshold):

@@ -1,16 +1,28 @@
 """The commands that look after subjects and their enrolments."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 
 import click
 
 from veildex import Client, Gallery, InvalidInputError, PermissionDeniedError, limits
 from veildex.files import read_subjects
+from veildex.moments import Expiry
+from veildex.output import private_file
 from veildex_tools.cli.connection import with_client
-from veildex_tools.cli.options import gallery_argument, pairs, yes_option
-from veildex_tools.cli.output import Printer, Record, confirm, counted, say, with_printer
+from veildex_tools.cli.exits import Exit
+from veildex_tools.cli.options import (
+    NEW_FILE,
+    expires_option,
+    gallery_argument,
+    overwrite_option,
+    pairs,
+    yes_option,
+)
+from veildex_tools.cli.output import Printer, Record, confirm, counted, say, with_printer, write_json
 from veildex_tools.cli.reading import encoding_option, subject_column_option
 
 subject_argument = click.argument("id", metavar="SUBJECT")
@@ -109,7 +121,7 @@ def list_subjects(
 @with_printer
 @with_client
 def show(client: Client, name: str, id: str, printer: Printer) -> None:
-    """Show a subject's enrolments, groups, attributes and suspension.
+    """Show a subject's enrolments, groups, attributes, suspension, expiry, aliases and marks.
 
     \b
     Example:
@@ -122,8 +134,68 @@ def show(client: Client, name: str, id: str, printer: Printer) -> None:
 @subject.command()
 @gallery_argument
 @subject_argument
+@click.option("--out", type=NEW_FILE, help="Write to this private file, and not to standard output.")
+@overwrite_option
+@click.option("--json", "as_json", is_flag=True, help="Print it all on one line.")
+@with_client
+def export(client: Client, name: str, id: str, out: Path | None, overwrite: bool, as_json: bool) -> None:
+    """Give all that is held on one person as JSON: details, enrolment times and audit history.
+
+    It is meant for that person, so it names nobody else. If a member of a cluster is away, the history lacks
+    its part, and the exit code is 3.
+
+    \b
+    Example:
+      veildex subject export staff 007 --data ./data
+    """
+    gallery = client.gallery(name)
+    found = gallery.export_subject(id)
+    details = dict(vars(found.subject))
+    record = {
+        "gallery": gallery.name,
+        "subject": details.pop("id"),
+        "marked_as_different_from": len(details.pop("distinct_from")),
+        **details,
+        "enrolments": [{"enrolment": each, "enrolled_at": at} for each, at in found.enrolled_at.items()],
+        "earlier_enrolments": found.earlier_enrolments,
+        "history_removed_before": found.history_removed_before or None,
+        "history": [event._asdict() for event in found.history],
+    }
+    if out:
+        with private_file(out, text=True, overwrite=overwrite) as file:
+            write_json(file, record)
+        say(f"Wrote {out}.")
+    elif as_json:
+        Printer(as_json=True).record(record)
+    else:
+        write_json(sys.stdout, record)
+    if found.members_away:
+        say(f"The history lacks the calls that were served by {', '.join(found.members_away)}.")
+        sys.exit(Exit.NO)
+
+
+@subject.command()
+@gallery_argument
+@subject_argument
+@click.option("--to", metavar="SUBJECT", required=True, help="The new id.")
+@with_client
+def rename(client: Client, name: str, id: str, to: str) -> None:
+    """Change a subject's id. Everything else stays.
+
+    \b
+    Example:
+      veildex subject rename staff 007 --to E-007 --data ./data
+    """
+    client.gallery(name).rename(id, to=to)
+    say(f"Renamed {id!r} to {to!r}.")
+
+
+@subject.command()
+@gallery_argument
+@subject_argument
 @click.option("--group", "groups", metavar="NAME", multiple=True, help="Their groups become these.")
 @click.option("--attribute", metavar="NAME=VALUE", multiple=True, help="Their attributes become these.")
+@expires_option("When they stop matching and are erased, as 2027-04-03T17:30; or never.")
 @click.option("--no-groups", is_flag=True, help="Take them out of every group.")
 @click.option("--no-attributes", is_flag=True, help="Remove all their attributes.")
 @with_client
@@ -133,10 +205,11 @@ def update(
     id: str,
     groups: Sequence[str],
     attribute: tuple[str, ...],
+    expires_at: Expiry | None,
     no_groups: bool,
     no_attributes: bool,
 ) -> None:
-    """Replace all of a subject's groups, all of their attributes, or both.
+    """Replace all of a subject's groups, all of their attributes, or their expiry.
 
     \b
     Example:
@@ -144,12 +217,13 @@ def update(
     """
     if (groups and no_groups) or (attribute and no_attributes):
         raise click.UsageError("--no-groups and --no-attributes cannot go with what they remove")
-    if not (groups or attribute or no_groups or no_attributes):
-        raise click.UsageError("give --group, --attribute, --no-groups or --no-attributes")
+    if not (groups or attribute or expires_at or no_groups or no_attributes):
+        raise click.UsageError("give --group, --attribute, --expires, --no-groups or --no-attributes")
     client.gallery(name).update(
         id,
         groups=groups if groups or no_groups else None,
         attributes=pairs("--attribute", attribute) if attribute or no_attributes else None,
+        expires_at=expires_at,
     )
     say(f"Updated {id!r}.")
 
@@ -193,14 +267,15 @@ def resume(client: Client, name: str, id: str) -> None:
 def merge(client: Client, name: str, id: str, into: str, yes: bool) -> None:
     """Give all of a subject's templates to another.
 
-    Their groups and any suspension go with them, as do the attributes that the other lacks.
+    Their groups and any suspension go with them, as do the attributes that the other lacks. Their id
+    stays as an alias: what is enrolled under it later goes to the other.
 
     \b
     Example:
       veildex subject merge staff 007-again --into 007 --data ./data
     """
     gallery = client.gallery(name)
-    confirm(f"Give the templates of {id!r} to {into!r}, and delete {id!r}?", yes)
+    confirm(f"Give the templates of {id!r} to {into!r}, and make {id!r} their alias?", yes)
     gallery.merge(id, into=into)
     say(f"Merged {id!r} into {into!r}.")
     _say_standing(gallery, into)

@@ -84,7 +84,8 @@ def backup(client: veildex.Client, file: Path, overwrite: bool, skip_damaged: bo
 def export(client: veildex.Client, name: str, file: Path, overwrite: bool) -> None:
     """Write a gallery to a file that `enrol` reads.
 
-    The file has templates, subjects, groups, attributes and suspensions, but not the threshold.
+    The file has templates, subjects, groups, attributes, suspensions and expiries, but no
+    aliases, marks or threshold.
 
     \b
     Example:

@@ -45,6 +45,7 @@ Progress = Callable[[str, int, str], AbstractContextManager[Callable[[int], obje
 class Options:
     threshold: int | None = None  # or the first gallery's
     recall: float = 1.0
+    since: int = 0  # Compare only the templates with a higher enrolment id, each with all the others.
     max_pairs: int | None = None
     hub_subjects: int = 20
     allow_matches: int | None = None
@@ -57,6 +58,7 @@ class Outcome(NamedTuple):
     tasks: int
     resumed: int  # tasks that an earlier run had finished
     rounds: int  # 0 if all pairs were compared
+    last_enrolment: int  # `since` for the next run
 
 
 class _Plan(NamedTuple):
@@ -71,8 +73,8 @@ class _Task(NamedTuple):
     rounds: SomeRounds | None
 
 
-def _checked(galleries: Sequence[Gallery], options: Options) -> tuple[TemplateFormat, int, int]:
-    """The format, the threshold and the number of templates."""
+def _checked(galleries: Sequence[Gallery], options: Options) -> tuple[TemplateFormat, int, int, int]:
+    """The format, the threshold, the number of templates, and an id below all that are enrolled later."""
     if not 0 < options.recall <= 1:
         raise errors.InvalidInputError(f"recall must be above 0 and at most 1, received {options.recall}")
     if len({gallery.name for gallery in galleries}) < len(galleries):
@@ -98,11 +100,14 @@ def _checked(galleries: Sequence[Gallery], options: Options) -> tuple[TemplateFo
             f"gallery {first.name!r} has no threshold; give --threshold, or set one with `veildex calibrate`"
         )
     threshold = limits.within("threshold", threshold, 0, format.symbols)
-    return format, threshold, sum(info.templates for info in infos)
+    templates, last_enrolment = sum(info.templates for info in infos), max(i.last_enrolment for i in infos)
+    return format, threshold, templates, max(last_enrolment, options.since)
 
 
 def _pair_count(left: Export, right: Export) -> int:
-    return len(left) * len(right) // (2 if left is right else 1)
+    """Those that are to be compared."""
+    old_pairs = (len(left) - left.new_rows) * (len(right) - right.new_rows)
+    return (len(left) * len(right) - old_pairs) // (2 if left is right else 1)
 
 
 def _sample_distances(left: Export, right: Export, format: TemplateFormat) -> NDArray[np.float64]:
@@ -143,6 +148,27 @@ def _radius(
     return radius
 
 
+class _Chunks(NamedTuple):
+    every: int
+    new: int
+
+    @classmethod
+    def of(cls, export: Export, chunk_rows: int) -> "_Chunks":
+        new = math.ceil(export.new_rows / chunk_rows)
+        return cls(new + math.ceil((len(export) - export.new_rows) / chunk_rows), new)
+
+
+def _join_count(left: _Chunks, right: _Chunks, is_one_gallery: bool) -> int:
+    if is_one_gallery:
+        return math.comb(left.every + 1, 2) - math.comb(left.every - left.new + 1, 2)
+    return left.every * right.every - (left.every - left.new) * (right.every - right.new)
+
+
+def _joined_rows(export: Export, others: _Chunks) -> int:
+    """A new row meets every chunk, and an old one only the new."""
+    return export.new_rows * others.every + (len(export) - export.new_rows) * others.new
+
+
 def _plan(
     left: Export, right: Export, by_distance: NDArray[np.float64], criteria: Criteria, chunk_rows: int | None
 ) -> _Plan:
@@ -154,18 +180,15 @@ def _plan(
         chunk_rows, matches = _ROUNDS_CHUNK_ROWS, by_distance[: criteria.radius + 1].sum()
         while matches * min(chunk_rows / len(left), 1) * min(chunk_rows / len(right), 1) > _TASK_MATCHES:
             chunk_rows //= 2
-    left_chunks, right_chunks = math.ceil(len(left) / chunk_rows), math.ceil(len(right) / chunk_rows)
-    if left is right:
-        workload = JoinSize(math.comb(left_chunks + 1, 2), len(left) * left_chunks, by_distance)
-    else:
-        rows = len(left) * right_chunks + len(right) * left_chunks
-        workload = JoinSize(left_chunks * right_chunks, rows, by_distance)
+    left_chunks, right_chunks = _Chunks.of(left, chunk_rows), _Chunks.of(right, chunk_rows)
+    rows = _joined_rows(left, right_chunks) + (0 if left is right else _joined_rows(right, left_chunks))
+    workload = JoinSize(_join_count(left_chunks, right_chunks, left is right), rows, by_distance)
     rounds = plan_rounds(criteria, workload, budget_ns=by_distance.sum() * pair_ns(right.words, criteria))
     return _Plan(chunk_rows, rounds) if rounds else all_pairs
 
 
 def _pieces(export: Export, journal: Journal, chunk_rows: int) -> list[Piece]:
-    layout = f"{export.name} in chunks of {chunk_rows}"
+    layout = f"{export.name} in chunks of {chunk_rows}" + (f" since {export.since}" if export.since else "")
     cuts = export.cuts(journal.cuts(layout), chunk_rows)
     journal.add_cuts(layout, cuts)
     return export.pieces(cuts)
@@ -190,7 +213,7 @@ def _tasks(
 
     for tile in itertools.product(tiles(len(lefts)), tiles(len(rights))):
         for i, j in itertools.product(*tile):
-            if lefts is not rights or i <= j:
+            if (lefts is not rights or i <= j) and (lefts[i].is_new or rights[j].is_new):
                 yield from _tasks_of(lefts[i], None if lefts[i] is rights[j] else rights[j], criteria, rounds)
 
 
@@ -247,10 +270,12 @@ def find_duplicates(
     progress: Progress = lambda *_: nullcontext(lambda _: None),
 ) -> Iterator[Outcome]:
     """The pairs within one gallery, or between two. Read the report inside the block."""
-    format, threshold, templates = _checked(galleries, options)
+    format, threshold, templates, last_enrolment = _checked(galleries, options)
     with open_journal(resume_file) as journal:
         with working_in(resume_file.parent), progress("exporting", templates, "templates") as advance:
-            exports = [Export(gallery, format, resume_file.parent, advance) for gallery in galleries]
+            exports = [
+                Export(gallery, format, resume_file.parent, options.since, advance) for gallery in galleries
+            ]
         left, right = exports[0], exports[-1]
         by_distance = _sample_distances(left, right, format)
         radius = _radius(left, right, by_distance, threshold, options)
@@ -261,7 +286,9 @@ def find_duplicates(
             with working_in(resume_file.parent):
                 pieces = [[with_planes(each, format, resume_file.parent) for each in side] for side in pieces]
         lefts, rights = pieces[0], pieces[-1]
-        count = len(lefts) * (len(lefts) + 1) // 2 if left is right else len(lefts) * len(rights)
+        count = _join_count(
+            *(_Chunks(len(side), sum(p.is_new for p in side)) for side in (lefts, rights)), left is right
+        )
         count *= math.ceil(rounds.rounds / _TASK_ROUNDS) if rounds else 1
         with progress("comparing", count, "tasks") as advance:
             resumed = _run(_tasks(lefts, rights, criteria, rounds), criteria, runner, journal, advance)
@@ -275,4 +302,4 @@ def find_duplicates(
                 f"only {report.pair_count:,} pairs lie within {radius}, and threshold {threshold} gives "
                 "too many matches to search; give a --threshold between the two, or a lower --max-pairs"
             )
-        yield Outcome(report, radius, count, resumed, rounds.rounds if rounds else 0)
+        yield Outcome(report, radius, count, resumed, rounds.rounds if rounds else 0, last_enrolment)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from veildex_tools.dedupe.export import Export
+from veildex_tools.dedupe.export import Export, pair_numbers
 from veildex_tools.dedupe.groups import Groups
 from veildex_tools.dedupe.tasks import Matches
 
@@ -78,6 +78,11 @@ class Report:
 
     def _insert(self, first_a: int, first_b: int, matches: Matches) -> None:
         a, b = matches["a"] + np.int64(first_a), matches["b"] + np.int64(first_b)
+        left, right = self._left, self._right
+        wanted = (left.enrolments[a] > left.since) | (right.enrolments[b] > right.since)
+        if left is right and len(left.marked):
+            wanted &= ~np.isin(pair_numbers(left.subjects.codes[a], left.subjects.codes[b]), left.marked)
+        a, b, matches = a[wanted], b[wanted], matches[wanted]
         rows = np.stack((a, b + self._rows_before))
         subjects = np.stack(
             (self._left.subjects.codes[a], self._right.subjects.codes[b] + self._subjects_before)
