@@ -74,7 +74,7 @@ def _gather(batches: Iterable[Batch]) -> dict[str, list[_Frame]]:
 
 
 def _embeddings(frames: list[_Frame]) -> Vectors:
-    return np.array([batch.values[row] for batch, row in frames], np.float32)
+    return np.array([batch.values[row] for batch, row in frames])
 
 
 def _batch(people: list[_Person]) -> Batch:
