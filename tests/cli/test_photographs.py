@@ -88,6 +88,8 @@ def test_who_is_who_is_never_guessed(run, place, paths, given):
 
 def test_unusable_photographs_are_all_named(run, place):
     place({"in/ann.jpg": 0, "in/bob.jpg": 1})
+    if sys.platform == "linux":
+        place({"in/Jos\udce9.jpg": 0})  # in Latin-1
     Path("in/cut.jpg").write_bytes(Path("in/ann.jpg").read_bytes()[:3000])
     Image.new("RGB", (200, 200)).save("in/wall.png")
     Image.fromarray(np.hstack([Image.open("in/ann.jpg"), Image.open("in/bob.jpg")])).save("in/two.webp")

@@ -6,13 +6,13 @@ The formats' modules are imported on first use, so that commands which read no f
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import tee
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +41,32 @@ class Embeddings:
     attributes: list[dict[str, str]] | None
     expires_at: list[datetime | None] | None = None
 
+    @classmethod
+    def of(cls, parts: Iterable[Batch], *, allow_templates: bool = False) -> Self:
+        batches = list(parts)
+        if batches[0].format and not allow_templates:
+            raise InputFileError(f"{batches[0].where(0)}: expected embeddings, received protected templates")
+        unlabelled = [batch for batch in batches if batch.subjects is None or "" in batch.subjects]
+        if unlabelled and any(batch.subjects for batch in batches):
+            row = (unlabelled[0].subjects or [""]).index("")
+            raise InputFileError(f"{unlabelled[0].where(row)}: expected a subject, as other rows have one")
+
+        def joined(name: str, empty: type) -> list[Any] | None:
+            if all(getattr(batch, name) is None for batch in batches):
+                return None
+            return [
+                item for batch in batches for item in getattr(batch, name) or [empty() for _ in batch.values]
+            ]
+
+        values = np.concatenate([batch.values for batch in batches])
+        return cls(
+            values,
+            joined("subjects", str),
+            joined("groups", list),
+            joined("attributes", dict),
+            joined("expires_at", type(None)),
+        )
+
     def __len__(self) -> int:
         return len(self.embeddings)
 
@@ -54,27 +80,7 @@ def read_embeddings(paths: FilePath | Sequence[FilePath], **options: Any) -> Emb
     With `templates=`, `.embeddings` has packed rows for `Templates`.
     """
     layout = Layout(**options)
-    batches = list(read_batches(paths, layout))
-    if batches[0].format and not layout.templates:
-        raise InputFileError(f"{batches[0].where(0)}: expected embeddings, received protected templates")
-    unlabelled = [batch for batch in batches if batch.subjects is None or "" in batch.subjects]
-    if unlabelled and any(batch.subjects for batch in batches):
-        row = (unlabelled[0].subjects or [""]).index("")
-        raise InputFileError(f"{unlabelled[0].where(row)}: expected a subject, as other rows have one")
-
-    def joined(name: str, empty: type) -> list[Any] | None:
-        if all(getattr(batch, name) is None for batch in batches):
-            return None
-        return [item for batch in batches for item in getattr(batch, name) or [empty() for _ in batch.values]]
-
-    values = np.concatenate([batch.values for batch in batches])
-    return Embeddings(
-        values,
-        joined("subjects", str),
-        joined("groups", list),
-        joined("attributes", dict),
-        joined("expires_at", type(None)),
-    )
+    return Embeddings.of(read_batches(paths, layout), allow_templates=bool(layout.templates))
 
 
 def read_batches(

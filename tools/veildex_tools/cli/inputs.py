@@ -1,7 +1,8 @@
 """What a command's FILE arguments hold, be it embeddings, templates or photographs, as batches of rows."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -27,10 +28,10 @@ Formats = Callable[[], Sequence[TemplateFormat]]
 @dataclass(frozen=True)
 class Inputs:
     layout: Layout
-    face_model: str | None
-    faces: Choice | None
-    pool: bool
-    unusable: Unusable
+    face_model: str | None = None
+    faces: Choice | None = None
+    pool: bool = False
+    unusable: Unusable = field(default_factory=Unusable)
     for_calibration: bool = False  # Its probes must show who is who.
 
     def __post_init__(self) -> None:
@@ -46,6 +47,8 @@ class Inputs:
         in one of its formats, so any other model is refused.
         """
         listing = list_photographs(files)
+        if not (listing.photographs or listing.others) and all(map(os.path.isdir, files)):
+            raise InputFileError(f"{files[0]}: the folder has no photographs, and no files of embeddings")
         if self._are_photographs(listing):
             batches = self._photographs(listing, self._model(formats(), keys))
         else:

@@ -40,6 +40,9 @@ def read(
         if isinstance(found, str):
             problems.append(found)
             continue
+        if naming and re.search("[\udc80-\udcff]", name):  # how Python keeps bytes that it cannot decode
+            problems.append(f"{file}: the subject's name is not UTF-8 text; rename it")
+            continue
         for face in found:
             embeddings.append(face.embedding)
             subjects.append(name)
