@@ -47,20 +47,27 @@ from veildex.photos.model import Face, FaceModel
 from veildex.protection import Key, Protector, Scheme, fuse
 from veildex.protection.pooling import pool
 from veildex.remote import Tls
+from veildex.renewal import RenewalForecast, renew_from_templates
 from veildex.results import (
+    Adjudication,
     Admission,
+    AuditEvent,
     Calibration,
     Candidate,
     GalleryInfo,
     Identification,
+    LikelyRename,
+    Listed,
     LookAlike,
     Mates,
     Member,
     Restoration,
     RestoredGallery,
+    RosterChanges,
     Rows,
     SearchResult,
     Subject,
+    SubjectRecord,
     SuspectedDuplicate,
     ThresholdChange,
     TokenInfo,
@@ -69,8 +76,10 @@ from veildex.results import (
 from veildex.templates import TemplateFormat, Templates
 
 __all__ = [
+    "Adjudication",
     "Admission",
     "AlreadyExistsError",
+    "AuditEvent",
     "AuthenticationError",
     "Calibration",
     "CalibrationError",
@@ -96,7 +105,9 @@ __all__ = [
     "Key",
     "KeyFileError",
     "KeyRing",
+    "LikelyRename",
     "LimitError",
+    "Listed",
     "LookAlike",
     "Mates",
     "Member",
@@ -108,8 +119,10 @@ __all__ = [
     "Protector",
     "RateLimitError",
     "RenewalError",
+    "RenewalForecast",
     "Restoration",
     "RestoredGallery",
+    "RosterChanges",
     "Rows",
     "Scheme",
     "SearchResult",
@@ -117,6 +130,7 @@ __all__ = [
     "StorageError",
     "Subject",
     "SubjectNotFoundError",
+    "SubjectRecord",
     "SuspectedDuplicate",
     "TemplateFormat",
     "TemplateSizeError",
@@ -134,5 +148,6 @@ __all__ = [
     "open",
     "pool",
     "read_embeddings",
+    "renew_from_templates",
     "restore",
 ]

@@ -6,7 +6,6 @@ import pytest
 
 import veildex
 from support import external, ids, near, random_templates
-from veildex.results import Listed
 
 join = veildex.Templates.concatenate
 
@@ -23,8 +22,10 @@ def test_each_kind_of_change_is_made_and_a_second_run_makes_none(staff, template
     untouched, photograph = staff.subject("s9"), near(random, templates[1], 20)
     roster = [
         veildex.Rows(["joiner", "s1", "s9"], join([templates[50], photograph, templates[9]])),
-        Listed(["s2", "s3", "no-photograph"], groups=[["night"], None, None], attributes=[None, {}, None]),
-        Listed(ids(40)[4:]),
+        veildex.Listed(
+            ["s2", "s3", "no-photograph"], groups=[["night"], None, None], attributes=[None, {}, None]
+        ),
+        veildex.Listed(ids(40)[4:]),
     ]
     foreseen = staff.sync_batches(roster, dry_run=True)
     assert staff.subjects() == sorted(ids(40))
@@ -85,7 +86,7 @@ def test_swapped_templates_are_refused(staff, templates):
 def test_a_failure_late_in_the_commit_changes_nothing(staff, random):
     roster = [veildex.Rows(["s1"] * 10_001, random_templates(random, 10_001, external()))]
     with pytest.raises(veildex.LimitError, match="10,000 templates"):
-        staff.sync_batches([*roster, Listed(ids(40)[2:], groups=[["night"]] * 38)], force=True)
+        staff.sync_batches([*roster, veildex.Listed(ids(40)[2:], groups=[["night"]] * 38)], force=True)
     assert staff.subjects(groups="day") == sorted(ids(40))
 
 
@@ -127,7 +128,7 @@ def test_a_roster_still_works_during_a_renewal(staff, templates, random):
     staff.begin_renewal(new := external(name="new"), threshold=60)
     roster = [
         veildex.Rows(["joiner", "s1"], random_templates(random, 2, new)),
-        Listed(ids(40)[2:], [[]] * 38),
+        veildex.Listed(ids(40)[2:], [[]] * 38),
     ]
     assert staff.sync_batches(roster).counts == {
         "added": 1,

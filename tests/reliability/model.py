@@ -13,7 +13,6 @@ import veildex
 from reliability import formats
 from support import brute_force, external, near, unpack
 from veildex.calls import Call
-from veildex.results import Listed
 from veildex.v1 import gallery_pb2
 
 BITS, THRESHOLD = 128, 30
@@ -380,7 +379,7 @@ class Workload:
         groups = [self.random.choice([None, None, ["red"], []]) for _ in listed]
         for subject, own in zip(listed, groups, strict=True):
             model.change(subject, **({} if own is None else {"groups": own}))
-        roster = [veildex.Rows([*given.values()], templates(given, key)), Listed(listed, groups)]
+        roster = [veildex.Rows([*given.values()], templates(given, key)), veildex.Listed(listed, groups)]
         return lambda gallery: gallery.sync_batches(roster, force=True)
 
     def _renew_from_templates(self, model):

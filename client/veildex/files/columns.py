@@ -33,11 +33,16 @@ class _Column(NamedTuple):
     kind: Kind
 
 
-def assign_roles(table: Table, layout: Layout) -> Roles:
+def find_details(table: Table, layout: Layout) -> tuple[list[int], list[int], int | None]:
+    """The columns of groups, of attributes and of the expiry."""
     groups = table.find_all(layout.group_columns, "--group-column")
     attributes = table.find_all(layout.attribute_columns, "--attribute-column")
     expiries = table.find_all([layout.expires_column] if layout.expires_column else [], "--expires-column")
-    expiry = expiries[0] if expiries else None
+    return groups, attributes, expiries[0] if expiries else None
+
+
+def assign_roles(table: Table, layout: Layout) -> Roles:
+    groups, attributes, expiry = find_details(table, layout)
     values = [index for name in layout.embedding_columns for index in table.find_range(name)]
     subject = table.find("key", "--subjects-from keys") if layout.subjects_from == "keys" else None
     if layout.subject_column and not layout.labels:

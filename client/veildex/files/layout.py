@@ -35,6 +35,9 @@ class Layout:
     labels_required: bool = False
     probes: bool = False  # Their subjects only label the answers, so a doubtful one is left out.
     details_only: bool = False  # Look for no embeddings: each row has 0 values.
+    roster: bool = (
+        False  # A row may lack an embedding. Such rows come in batches of their own, with 0 values.
+    )
     skip_export_checks: bool = False
     subject_column: str | None = None  # of the labels file, if there is one
     subjects_from: Literal["file", "folder", "keys"] | None = None

@@ -18,7 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from veildex.errors import InputFileError
-from veildex.files.columns import Roles, assign_roles
+from veildex.files import rosters
+from veildex.files.columns import Roles, assign_roles, find_details
 from veildex.files.exports import checked
 from veildex.files.headings import ONLY_KEY, means
 from veildex.files.layout import Batch, FilePath, Layout
@@ -102,9 +103,13 @@ def read_batches(
 def _matching_batches(files: list[FilePath], layout: Layout, live: bool) -> Iterator[Batch]:
     # In alice/1.npy and bob/1.npy, the files' names would make one subject of two people.
     in_one_folder = len({Path(path).parent for path in files}) == 1
-    first, only_keys = None, dict[str, FilePath]()
+    first, has_rows, only_keys = None, False, dict[str, FilePath]()
     for path in files:
         for batch in _file_batches(path, layout, may_name_subject=in_one_folder, live=live):
+            if layout.roster and not batch.values.shape[1]:
+                yield batch
+                has_rows = True
+                continue
             first = first or (_describe(batch), batch.where(0))
             if _describe(batch) != first[0]:
                 raise InputFileError(
@@ -117,7 +122,7 @@ def _matching_batches(files: list[FilePath], layout: Layout, live: bool) -> Iter
                     "be a subject; give --subjects-from keys or --subjects-from file"
                 )
             yield batch
-    if first is None:
+    if first is None and not has_rows:
         raise InputFileError("expected files with at least one row, received none")
 
 
@@ -168,29 +173,29 @@ def _file_batches(path: FilePath, layout: Layout, *, may_name_subject: bool, liv
 
 def _batches(source: Source, layout: Layout) -> Iterator[tuple[Batch, bool]]:
     """Each batch, and whether any of its columns could be the subject."""
-    table, names = None, None
-    roles: Roles | None = None
-    for table in _contents(source, layout):
+    table = None
+    known: dict[bool, tuple[Sequence[str], Roles]] = {}  # for a roster's rows with embeddings, and without
+    for table in contents(source, layout):
         if isinstance(table, Batch):
             yield table, True
             continue
-        if roles is None or table.names != names:  # Later JSON records may bring new keys.
-            later = assign_roles(table, layout)
-            subject_moved = roles is not None and roles.subject not in (None, later.subject)
-            if roles and (roles.values != later.values or (subject_moved and not layout.probes)):
-                raise InputFileError(
-                    f"{table.where(0)}: from about here the values or the subject have other keys; "
-                    "give --embedding-columns and --subject-column"
-                )
-            roles, names = later, table.names
-        yield to_batch(table, roles, layout), roles.may_have_subject
-    if isinstance(table, Table) and (
-        layout.group_columns or layout.attribute_columns or layout.expires_column
-    ):
-        assign_roles(replace(table, may_gain_columns=False), layout)  # Refuses a key that never came.
+        for part, own in rosters.parts(table, layout) if layout.roster else [(table, layout)]:
+            names, roles = known.get(own.details_only, (None, None))
+            if roles is None or part.names != names:  # Later JSON records may bring new keys.
+                later = assign_roles(part, own)
+                subjects = {each.subject for _, each in known.values()} - {None, later.subject}
+                if (roles and roles.values != later.values) or (subjects and not layout.probes):
+                    raise InputFileError(
+                        f"{part.where(0)}: from about here the values or the subject have other keys; "
+                        "give --embedding-columns and --subject-column"
+                    )
+                known[own.details_only] = part.names, (roles := later)
+            yield to_batch(part, roles, own), roles.may_have_subject
+    if isinstance(table, Table) and table.may_gain_columns:
+        find_details(replace(table, may_gain_columns=False), layout)  # Refuses a key that never came.
 
 
-def _contents(source: Source, layout: Layout) -> Iterator[Table | Batch]:
+def contents(source: Source, layout: Layout) -> Iterator[Table | Batch]:
     """Tables, or the finished batches of one of our own files."""
     from veildex.files import arrays, parquet, records, template_lines, text
 

@@ -37,6 +37,12 @@ class Table:
     def sample(self) -> list[Sequence[Any]]:
         return [self.decode(column[:SAMPLE_ROWS]) for column in self.columns]
 
+    def take(self, indices: Sequence[int]) -> "Table":
+        """Some of the records."""
+        cells = map(self.column, range(len(self.names)))
+        columns = [[column[index] for index in indices] for column in cells]
+        return Table(self.file, self.names, [self.rows[at] for at in indices], columns, self.may_gain_columns)
+
     def numbers(self, indices: Sequence[int]) -> NDArray[Any]:
         """The quick way to a matrix. If it fails or is not numeric, cells are converted one by one."""
         return np.array([self.column(index) for index in indices]).T

@@ -2,8 +2,8 @@
 
 import importlib.util
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import chain, islice, pairwise
 from typing import IO, Any
@@ -16,6 +16,7 @@ from veildex.errors import InputFileError, LimitError
 from veildex.files.cells import BRACKETED, NUMERIC, Kind, kind_of, lists_in, number_in
 from veildex.files.headings import counts_up, is_called, means
 from veildex.files.layout import Layout
+from veildex.files.rosters import VALUES_MIN
 from veildex.files.sources import PAUSE
 from veildex.files.table import SAMPLE_ROWS, Table, batch_rows, check_shape, chunks
 from veildex.limits import DIMENSION_MAX
@@ -47,6 +48,10 @@ class _TextTable(Table):
     def sample(self) -> list[Sequence[Any]]:
         return list(zip(*map(_cells, self.joined_rows[:SAMPLE_ROWS]), strict=True))
 
+    def take(self, indices: Sequence[int]) -> Table:
+        rows, joined_rows = [self.rows[at] for at in indices], [self.joined_rows[at] for at in indices]
+        return _TextTable(self.file, self.names, rows, joined_rows=joined_rows)
+
     def numbers(self, indices: Sequence[int]) -> NDArray[Any]:
         lines = (row.replace(",", ".").replace("\n", " ") for row in self.joined_rows)
         return np.loadtxt(lines, delimiter=_JOIN, usecols=indices, comments=None, ndmin=2)
@@ -55,6 +60,7 @@ class _TextTable(Table):
 def text_tables(file: str, lines: Iterator[str], layout: Layout) -> Iterator[Table]:
     head = _head(lines)
     lines, filled = chain(head, lines), [line.strip() for line in head if line.strip()]
+    layout = _for_roster(layout, (row for each in ",\t;|" for row in _top(_rows(iter(head), each))))
     if layout.details_only:  # A plain list has a subject on each line, commas and all.
         tops = {each: _top(_rows(iter(head), each)) for each in ",\t;|"}
         separator = max(tops, key=lambda each: sum(len(cells) > 1 for cells in tops[each]))
@@ -74,6 +80,18 @@ def text_tables(file: str, lines: Iterator[str], layout: Layout) -> Iterator[Tab
         if len(tops) > 1:
             separator = max(tops, key=lambda each: sum(_values_in(row, layout, each) for row in tops[each]))
     return _tables(file, _rows(lines, separator), layout)
+
+
+def _for_roster(layout: Layout, top_rows: Iterable[list[str]]) -> Layout:
+    """If a roster starts without embeddings, its separator and header are found as for a list of subjects."""
+    if layout.roster and not any(_has_embedding(row, layout) for row in top_rows):
+        return replace(layout, details_only=True)
+    return layout
+
+
+def _has_embedding(cells: list[str], layout: Layout) -> bool:
+    has_list = any(kind_of(cell, layout.templates) is Kind.VECTOR for cell in cells)
+    return has_list or _values_in(cells, layout) >= VALUES_MIN
 
 
 def _marks_after_names(lines: list[str]) -> list[str]:
@@ -128,6 +146,7 @@ def workbook_tables(file: str, stream: IO[bytes], layout: Layout) -> Iterator[Ta
     workbook = import_module("python_calamine").load_workbook(stream)
     names = [name for name in workbook.sheet_names if layout.sheet in (None, name)]
     sheets = [workbook.get_sheet_by_name(name, load_merged_cells=False) for name in names]
+    layout = _for_roster(layout, (row for each in sheets for row in _top(_sheet_rows(each))))
     tables = [each for each in sheets if any(_values_in(row, layout) > 2 for row in _top(_sheet_rows(each)))]
     sheets = tables if tables and not layout.details_only else [each for each in sheets if each.height]
     if len(sheets) != 1:

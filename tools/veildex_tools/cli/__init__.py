@@ -8,6 +8,7 @@ import click
 from veildex_tools.cli import exits
 
 _COMMANDS = {
+    "adjudicate": ("adjudicate",),
     "bench": ("bench",),
     "calibration": ("calibrate",),
     "cluster": ("cluster",),
@@ -24,6 +25,7 @@ _COMMANDS = {
     "restore": ("restore",),
     "serve": ("serve",),
     "subjects": ("delete", "subject"),
+    "sync": ("sync",),
     "token": ("token",),
     "upkeep": ("backup", "check", "compact", "export", "purge"),
 }

@@ -3,14 +3,15 @@
 import heapq
 import sys
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import click
 
-from veildex import Client, Gallery, GalleryInfo, Rows, TemplateFormat
+from veildex import Admission, Client, Gallery, GalleryInfo, Rows, TemplateFormat
 from veildex.errors import (
     AlreadyExistsError,
     EnrolmentNotFoundError,
@@ -19,15 +20,24 @@ from veildex.errors import (
     StateError,
     VeildexError,
 )
-from veildex.files import Batch
+from veildex.files import Batch, verdicts
+from veildex.moments import Expiry
+from veildex.output import private_file
 from veildex_tools.cli import centering
 from veildex_tools.cli.calibration import say_if_calibration_is_due
 from veildex_tools.cli.connection import Connect, with_connect
 from veildex_tools.cli.exits import THRESHOLD_ADVICE, Exit
 from veildex_tools.cli.inputs import Inputs, with_inputs
 from veildex_tools.cli.keys import Keys, joined, with_keys_and_secret
-from veildex_tools.cli.options import force_option, gallery_argument, pairs
-from veildex_tools.cli.output import Printer, counted, say, with_printer
+from veildex_tools.cli.options import (
+    NEW_FILE,
+    expires_option,
+    force_option,
+    gallery_argument,
+    overwrite_option,
+    pairs,
+)
+from veildex_tools.cli.output import Printer, Record, counted, say, with_printer, write_csv
 from veildex_tools.cli.reading import files_argument, summarised, tracked
 from veildex_tools.cli.settings import (
     GallerySettings,
@@ -51,10 +61,15 @@ _MATCHING_SHARE_MAX = 0.1
 @click.option(
     "--if-new", is_flag=True, help="Enrol only the subjects who match nobody, and list the results."
 )
+@click.option(
+    "--refusals", type=NEW_FILE, help="With --if-new: write them to this CSV file, for `adjudicate`."
+)
+@overwrite_option
 @click.option("--request-id", metavar="ID", help="Sent again within 24 hours, the enrolment changes nothing.")
 @force_option
 @click.option("--group", "groups", metavar="NAME", multiple=True, help="A group for all. May be repeated.")
 @click.option("--attribute", metavar="NAME=VALUE", multiple=True, help="One for all. May be repeated.")
+@expires_option("When they all stop matching and are erased, as 2027-04-03T17:30. A bare date means its end.")
 @with_threshold
 @with_settings
 @no_center_option
@@ -70,8 +85,11 @@ def enrol(
     create: bool,
     replacing: bool,
     if_new: bool,
+    refusals: Path | None,
+    overwrite: bool,
     request_id: str | None,
     force: bool,
+    expires_at: Expiry | None,
     groups: Sequence[str],
     attribute: tuple[str, ...],
     threshold: Threshold,
@@ -98,6 +116,10 @@ def enrol(
     """
     if if_new and replacing:
         raise click.UsageError("give either --if-new or --replace")
+    if refusals and not if_new:
+        raise click.UsageError("--refusals goes with --if-new")
+    if expires_at and inputs.layout.expires_column:
+        raise click.UsageError("give either --expires or --expires-column")
     if not create and (threshold != Threshold() or indexes["tree"]):
         raise click.UsageError("a threshold or --tree goes with --create; `veildex configure` changes them")
     attributes = pairs("--attribute", attribute)
@@ -131,9 +153,18 @@ def enrol(
         batches = summarised(tracked("Enrolling", batches))
         batches = (_with_details(batch, groups, attributes) for batch in batches)
         if if_new:
-            return _enrol_if_new(gallery, batches, keys, request_id, force, printer)
+            # It is opened first, so that a name that is taken stops the command before anybody is enrolled.
+            with (
+                private_file(refusals, text=True, overwrite=overwrite) if refusals else nullcontext() as file
+            ):
+                admissions = _enrol_if_new(gallery, batches, keys, expires_at, request_id, force)
+                if file:
+                    write_csv(file, verdicts.COLUMNS, _refused_pairs(admissions))
+            return _report_admissions(gallery, before, admissions, printer)
         sample = _Sample()
-        rows = (_rows(sample.noted(batch) if create else batch, keys, format) for batch in batches)
+        rows = (
+            _rows(sample.noted(batch) if create else batch, keys, format, expires_at) for batch in batches
+        )
         enrolments = gallery.enrol_batches(
             rows, replace=replacing, keep_groups=True, force=force, request_id=request_id
         )
@@ -195,23 +226,29 @@ def _with_details(batch: Batch, groups: Sequence[str], attributes: dict[str, str
     return batch
 
 
-def _rows(batch: Batch, keys: Keys, format: TemplateFormat) -> Rows:
+def _rows(batch: Batch, keys: Keys, format: TemplateFormat, expires_at: Expiry | None) -> Rows:
     [templates] = keys.templates(batch, [format])
-    return Rows(batch.subjects or [], templates, batch.groups, batch.attributes, batch.suspended)
+    return Rows(
+        batch.subjects or [],
+        templates,
+        batch.groups,
+        batch.attributes,
+        batch.suspended,
+        expires_at=[expires_at] * len(batch) if expires_at else batch.expires_at,
+    )
 
 
 def _enrol_if_new(
     gallery: Gallery,
     batches: Iterable[Batch],
     keys: Keys,
+    expires_at: Expiry | None,
     request_id: str | None,
     force: bool,
-    printer: Printer,
-) -> None:
+) -> list[Admission]:
     """All is read first, so that a bad row enrols nobody and a subject's rows are judged together."""
-    before = gallery.info()
-    formats, subjects, parts = before.formats, list[str](), []
-    groups, attributes = list[Any](), list[Any]()
+    formats, subjects, parts = gallery.formats, list[str](), []
+    groups, attributes, expiries = list[Any](), list[Any](), list[Any]()
     for batch in batches:
         if any(batch.suspended or ()):
             raise click.UsageError("the file has suspended subjects, and --if-new would enrol them as active")
@@ -219,9 +256,28 @@ def _enrol_if_new(
         subjects += batch.subjects or ()
         groups += batch.groups or [None] * len(batch)
         attributes += batch.attributes or [None] * len(batch)
-    admissions = gallery.enrol_if_new_many(
-        subjects, joined(parts), groups=groups, attributes=attributes, force=force, request_id=request_id
+        expiries += batch.expires_at or [None] * len(batch)
+    return gallery.enrol_if_new_many(
+        subjects,
+        joined(parts),
+        groups=groups,
+        attributes=attributes,
+        expires_at=expires_at or expiries,
+        force=force,
+        request_id=request_id,
     )
+
+
+def _refused_pairs(admissions: Iterable[Admission]) -> Iterator[Record]:
+    """Somebody whose id is enrolled already is no applicant, and needs no verdict."""
+    for each in admissions:
+        for candidate in () if each.subject_exists else each.candidates:
+            yield {"subject_a": candidate.subject, "subject_b": each.subject, "verdict": ""}
+
+
+def _report_admissions(
+    gallery: Gallery, before: GalleryInfo, admissions: Sequence[Admission], printer: Printer
+) -> None:
     printer.rows(
         ["subject", "enrolled", "subject_exists", "matches"],
         (

@@ -286,9 +286,8 @@ def find_duplicates(
             with working_in(resume_file.parent):
                 pieces = [[with_planes(each, format, resume_file.parent) for each in side] for side in pieces]
         lefts, rights = pieces[0], pieces[-1]
-        count = _join_count(
-            *(_Chunks(len(side), sum(p.is_new for p in side)) for side in (lefts, rights)), left is right
-        )
+        chunks = [_Chunks(len(side), sum(piece.is_new for piece in side)) for side in pieces]
+        count = _join_count(chunks[0], chunks[-1], left is right)
         count *= math.ceil(rounds.rounds / _TASK_ROUNDS) if rounds else 1
         with progress("comparing", count, "tasks") as advance:
             resumed = _run(_tasks(lefts, rights, criteria, rounds), criteria, runner, journal, advance)
