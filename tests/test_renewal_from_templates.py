@@ -136,7 +136,7 @@ def test_it_completes_a_renewal_from_embeddings(embedded_client, faces):
     gallery.renew(ids(30), veildex.KeyRing(OLD, NEW).protect(faces[:30]))
     forecasts = []
     assert renew_from_templates(gallery, OLD, NEW, confirm=forecasts.append) == 10
-    assert (forecasts[0].subjects, forecasts[0].earlier_renewals) == (10, None)
+    assert (forecasts[0].subjects, forecasts[0].earlier_renewals) == (10, 0)
     distances = [each.match.distance for each in gallery.identify_many(new.probe(faces))]
     assert set(distances[:30]) == {0} and who(gallery, faces, NEW) == ids(40)
 

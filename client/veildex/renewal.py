@@ -34,8 +34,7 @@ class RenewalForecast:
     subjects: int  # who are still to be renewed
     similarity: float  # the cosine to expect between an estimate and what its template was made from
     loss: str  # the same in words, and what it does to matches
-    # From templates, whose losses add to this one's. None if a running renewal hides their number.
-    earlier_renewals: int | None
+    earlier_renewals: int  # from templates, whose losses add to this one's
 
 
 class _Page(NamedTuple):
@@ -88,7 +87,7 @@ def renew_from_templates(
         )
     if confirm:
         subjects = info.pending_renewal if resuming else info.subjects
-        confirm(RenewalForecast(subjects, similarity, loss, _earlier_renewals(info)))
+        confirm(RenewalForecast(subjects, similarity, loss, info.renewals_from_templates))
     if not resuming:
         gallery.begin_renewal(new.format, threshold=threshold)
     renewed = _renew_pending(gallery, inverter, old, new, progress) if inverter else 0
@@ -147,14 +146,6 @@ def _check_threshold(info: GalleryInfo, new: TemplateFormat, threshold: int | No
             )
     elif threshold is None and info.threshold is not None and new.bits != info.formats[0].bits:
         raise RenewalError("the width changes, so the renewal needs a threshold of its own")
-
-
-def _earlier_renewals(info: GalleryInfo) -> int | None:
-    count = info.renewals_from_templates
-    if len(info.formats) == 1:
-        return count
-    # The count is the new format's: 0 until its first commit from templates, and then including this one.
-    return count - 1 if count else None
 
 
 def _inverter(gallery: Gallery, old: Protector, resuming: bool) -> Inverter | None:

@@ -91,7 +91,7 @@ class GalleryInfo:
     templates_by_format: list[int]
     calibration_due: str  # If not empty, why the gallery should be calibrated again.
     kept_strangers: int
-    renewals_from_templates: int  # behind its newest format; their losses add up
+    renewals_from_templates: int  # finished since the last from embeddings; their losses add up
     last_enrolment: int  # Whatever is enrolled later has a higher id.
 
 

@@ -200,3 +200,14 @@ def test_a_named_model_is_downloaded_checked_and_found_again(remote, place):
         assert '"match": "ann"' in output("identify staff in --key a.key --json")
         next(Path("hub").rglob("recogniser.onnx")).write_text("another model")
         assert "to have the SHA-256" in output("identify staff in --key a.key")
+
+
+def test_renewal_from_photographs(run, place, face_model):
+    place({"in/ann.jpg": 0, "in/bob.jpg": 1, "door/ann.jpg": (0, 1)})
+    np.savez("old.npz", embeddings=np.eye(2, 512), subjects=["ann", "bob"])
+    run("enrol staff old.npz --key a.key --create")
+    renew = "renew staff in --new-key b.key --faces largest --cosine-similarity 0.45"
+    assert "--face-model" in run(renew, 1).stderr
+    run(f"{renew} --face-model model --pool")
+    assert run("info staff --json").records[0]["model"] == face_model.id
+    run("verify staff ann door --key b.key --face-model model --faces largest")

@@ -66,7 +66,7 @@ def describe(gallery: Gallery) -> results.GalleryInfo:
         templates_by_format=[collection.live_count for collection in gallery.collections],
         calibration_due=calibration_due(gallery),
         kept_strangers=len(kept.words) if kept else 0,
-        renewals_from_templates=newest.renewals_from_templates if newest else 0,
+        renewals_from_templates=gallery.collections[0].renewals_from_templates if newest else 0,
         last_enrolment=max((segment.last_enrolment for _, segment in gallery.segments()), default=0),
     )
 

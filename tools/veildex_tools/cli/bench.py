@@ -6,10 +6,11 @@ from typing import Any
 
 import click
 
-from veildex.files import Layout, read_embeddings
+from veildex.files import Embeddings
+from veildex_tools.cli.inputs import Inputs, with_inputs
 from veildex_tools.cli.options import Decorator
 from veildex_tools.cli.output import say
-from veildex_tools.cli.reading import files_argument, with_layout
+from veildex_tools.cli.reading import files_argument
 
 _SUITES = ("headline", "exact", "search", "write", "sweep", "overload", "dedupe", "cluster", "gateway")
 _PEERS = ("faiss-flat", "faiss-ivf", "faiss-hnsw", "usearch", "pgvector", "milvus")
@@ -52,10 +53,10 @@ def _pattern(text: str) -> str:
 @click.option("--postgres-bin", type=_FOLDER, help="The folder of pg_ctl, if it is not on PATH.")
 @click.option("--milvus-python", type=click.Path(exists=True, path_type=Path), help="A Python with pymilvus.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object on each line.")
-@with_layout(labelled=True)
+@with_inputs(labelled=True)
 def bench(
     files: tuple[str, ...],
-    layout: Layout,
+    inputs: Inputs,
     suites: tuple[str, ...],
     sizes: tuple[int, ...],
     out: Path | None,
@@ -76,7 +77,7 @@ def bench(
     from veildex_tools.bench import suites as runner
 
     if files:
-        read = read_embeddings(files, **vars(layout))
+        read = Embeddings.of(inputs.read(files)[1])
         people = workload.fitted(read.embeddings, read.subjects or [], options["seed"])
     else:
         people = workload.synthetic(options["seed"], is_easy=easy)

@@ -61,6 +61,7 @@ def create(
 def _described(info: GalleryInfo, whole_formats: bool) -> dict[str, Any]:
     record = {name: getattr(info, name) for name in ("name", "subjects", "templates", "threshold", "fpir")}
     record |= {"calibration_due": bool(info.calibration_due), "kept_strangers": info.kept_strangers}
+    record |= {name: getattr(info, name) for name in ("renewals_from_templates", "last_enrolment")}
     if info.formats:
         format = info.formats[-1]
         shown = ("scheme", "model", "dimension", "bits", "symbol_bits", "per_subject", "key_id")

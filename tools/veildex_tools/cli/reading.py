@@ -1,20 +1,18 @@
 """The arguments and options that say which files to read, and how they are laid out."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import click
 import numpy as np
 
 from veildex.errors import EmbeddingError
-from veildex.files import read_batches
 from veildex.files.layout import CHOICES, Batch, Layout
 from veildex.names import normal
-from veildex_tools.cli.options import Decorator, bundle
+from veildex_tools.cli.options import Decorator
 from veildex_tools.cli.output import counted, progress, say
 
 
@@ -73,19 +71,6 @@ def layout_options(
     options = [*_EMBEDDINGS, *(_TEMPLATES if templates else ()), *(_DETAILS if details else ())]
     options += [] if probes else [_skip_checks_option]
     return partial(Layout, labels_required=labelled, probes=probes), options
-
-
-def with_layout(**kinds: bool) -> Decorator:
-    """Give a `layout` to a command that reads no photographs. Those that do have `with_inputs`."""
-    make_layout, options = layout_options(**kinds)
-    return bundle("layout", make_layout, *options)
-
-
-def started(files: Sequence[str], layout: Layout, *, live: bool = False) -> tuple[Batch, Iterator[Batch]]:
-    """The first batch, which shows what the files hold, and all the batches."""
-    batches = read_batches(files, layout, live=live)
-    first = next(batches)
-    return first, chain([first], batches)
 
 
 def summarised(batches: Iterable[Batch]) -> Iterator[Batch]:

@@ -20,10 +20,11 @@ from veildex_tools.cli.calibration import say_if_calibration_is_due
 from veildex_tools.cli.centering import Sample
 from veildex_tools.cli.connection import with_client
 from veildex_tools.cli.exits import Exit
+from veildex_tools.cli.inputs import Inputs, with_inputs
 from veildex_tools.cli.keys import Keys, joined, with_keys_and_secret
 from veildex_tools.cli.options import EXISTING_FILE, force_option, gallery_argument, yes_option
 from veildex_tools.cli.output import Printer, confirm, counted, progress, say, with_printer
-from veildex_tools.cli.reading import files_argument, started, tracked, with_layout
+from veildex_tools.cli.reading import files_argument, tracked
 from veildex_tools.cli.renew_from_templates import renew_from_templates
 from veildex_tools.cli.settings import (
     GallerySettings,
@@ -51,7 +52,7 @@ _COMMIT_ROWS = 1 << 20
 @with_threshold
 @with_settings
 @no_center_option
-@with_layout(labelled=True, templates=True)
+@with_inputs(labelled=True, templates=True, pool="Make one template of each subject's rows.")
 @with_printer
 @with_client
 def renew(
@@ -70,14 +71,14 @@ def renew(
     threshold: Threshold,
     settings: GallerySettings,
     no_center: bool,
-    layout: Layout,
+    inputs: Inputs,
     printer: Printer,
 ) -> None:
     """Move a gallery to a new key, and if wanted a new scheme or model.
 
-    The files hold the subjects' embeddings, and are checked in full before anything changes. The gallery
-    serves throughout, to clients that have both keys. After an interruption, run the same command again.
-    Once nobody is pending the old templates are erased; until then the exit code is 3.
+    The files hold the subjects' photographs or embeddings, and are checked before anything changes. The
+    gallery serves throughout, to clients that have both keys. After an interruption, run the same command
+    again. Once nobody is pending the old templates are erased; until then the exit code is 3.
 
     Labels that disagree with the gallery are refused. With the old --key each row is checked against its
     subject. Without it only who resembles whom can be checked, which takes some dozens of subjects.
@@ -102,7 +103,7 @@ def renew(
         _refuse_with_from_templates(
             {
                 "files": bool(files),
-                "options for reading files": layout != Layout(labels_required=True),
+                "options for reading files": inputs != Inputs(Layout(labels_required=True)),
                 "--missing-ok": missing_ok,
                 "--drop-pending": drop_pending,
                 "--no-center": no_center,
@@ -124,7 +125,8 @@ def renew(
     if files:
         new_keys, resuming = Keys([new_key] if new_key else []), len(formats) > 1
         new_keys.secret = keys.secret
-        first, batches = started(files, layout)
+        first, batches = inputs.read(files, lambda: formats)
+        settings = settings.with_model(first.model)
         sample, batches = (None, batches) if first.bits else centering.sample(batches)
         if resuming:
             format = _running(gallery.name, formats[-1], first, new_keys, settings)

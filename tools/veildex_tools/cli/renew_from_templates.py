@@ -64,10 +64,7 @@ def renew_from_templates(
 
 
 def _ask(name: str, forecast: renewal.RenewalForecast, yes: bool) -> None:
-    if forecast.earlier_renewals is not None:
-        say(
-            f"Gallery {name!r} has had {counted(forecast.earlier_renewals, 'renewal')} from templates before."
-        )
+    say(f"Gallery {name!r} has had {counted(forecast.earlier_renewals, 'renewal')} from templates before.")
     say("The losses of renewals from templates add up, and only a renewal from embeddings undoes them.")
     say(forecast.loss)
     confirm(f"Renew {counted(forecast.subjects, 'subject')} from their templates?", yes)
