@@ -1,8 +1,9 @@
 """Translate between the public types and the protobuf messages. Users never meet the latter."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -155,9 +156,24 @@ def _details_table(rows: AnyRows, first: int, end: int) -> tuple[list[types_pb2.
     return table, indexes
 
 
-def rows_message(rows: AnyRows, first: int, end: int) -> types_pb2.Rows:
+def _attribute_columns(by_row: Sequence[Any]) -> dict[str, types_pb2.Column]:
+    """Empty if columns cannot say the same, as where a row keeps its attributes or has an empty value."""
+    if set(map(type, by_row)) != {dict} or len(names := set().union(*by_row)) > limits.SUBJECT_ATTRIBUTES_MAX:
+        return {}
+    columns = {name: [row.get(name, "") for row in by_row] for name in names}
+    filled = sum(len(values) - values.count("") for values in columns.values())
+    if filled != sum(map(len, by_row)) or set(map(type, chain(names, *columns.values()))) != {str}:
+        return {}
+    return {name: build(types_pb2.Column, values=values) for name, values in columns.items()}
+
+
+def rows_message(rows: AnyRows, first: int, end: int, *, by_column: bool = False) -> types_pb2.Rows:
+    """`by_column` is only for a call that release 0.1.0 lacks, which would pass over such attributes."""
     subjects = rows.subjects[first:end]
-    details, indexes = _details_table(rows, first, end)
+    columns = (
+        _attribute_columns(rows.attributes[first:end]) if by_column and rows.attributes is not None else None
+    )
+    details, indexes = _details_table(replace(rows, attributes=None) if columns else rows, first, end)
     templates = None
     if isinstance(rows, results.Rows):
         bits = rows.templates.bits[first:end].tobytes()
@@ -168,6 +184,7 @@ def rows_message(rows: AnyRows, first: int, end: int) -> types_pb2.Rows:
         templates=templates,
         details=details,
         detail_indexes=indexes,
+        attribute_columns=columns,
     )
 
 
@@ -183,7 +200,9 @@ def _row_count(rows: AnyRows) -> int:
     return count
 
 
-def rows_messages(rows: AnyRows, spare_row_bytes: int = 0) -> Iterator[types_pb2.Rows]:
+def rows_messages(
+    rows: AnyRows, spare_row_bytes: int = 0, *, by_column: bool = False
+) -> Iterator[types_pb2.Rows]:
     """Any number of rows, in messages that leave room for their enrolment ids, and more if asked."""
     count = _row_count(rows)
     template_bytes = rows.templates.format.row_bytes if isinstance(rows, results.Rows) else 0
@@ -191,7 +210,7 @@ def rows_messages(rows: AnyRows, spare_row_bytes: int = 0) -> Iterator[types_pb2
     first = 0
     while first < count:
         end = min(first + rows_per_message, count)
-        message = rows_message(rows, first, end)
+        message = rows_message(rows, first, end, by_column=by_column)
         spare_bytes = (_ENROLMENT_ID_BYTES_MAX + spare_row_bytes) * (end - first)
         if message.ByteSize() + spare_bytes <= PAYLOAD_BYTES_MAX:
             yield message

@@ -138,3 +138,15 @@ def test_a_roster_still_works_during_a_renewal(staff, templates, random):
         "missing": 0,
     }
     assert staff.pending_renewal() == sorted(ids(40)[2:])
+
+
+@pytest.mark.parametrize("odd", [{"é\n": 'a"\\\0', "b": "2"}, {"b": ""}, {}, None], ids=str)
+def test_attributes_come_out_as_an_enrolment_stores_them(gallery, templates, odd):
+    attributes = [{"b": "1", "a": "名"}, odd, {"c": "3"}]
+    gallery.enrol(ids(3), templates[:3], attributes=attributes)
+    assert not gallery.sync(ids(3), attributes=attributes)
+    gallery.sync(ids(3), attributes=attributes[::-1])
+    assert [gallery.subject(id).attributes for id in ids(3)] == [each or {} for each in attributes[::-1]]
+    for bad in ({"a": "é" * 512}, {"a": 1}, {"a": b"1"}):
+        with pytest.raises(veildex.InvalidInputError, match="attributes"):
+            gallery.sync(ids(3), attributes=[odd, bad, odd])

@@ -131,7 +131,7 @@ def sync_requests(header: pb.SyncRequest, roster: Iterable[Rows | Listed]) -> It
     yield header
     total_rows = 0
     for batch in roster:
-        for message in wire.rows_messages(batch):
+        for message in wire.rows_messages(batch, by_column=True):
             total_rows += len(message.subjects)
             yield pb.SyncRequest(rows=message)
     yield pb.SyncRequest(total_rows=total_rows)

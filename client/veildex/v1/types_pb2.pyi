@@ -82,16 +82,31 @@ class Details(_message.Message):
     def __init__(self, groups: _Optional[_Union[Groups, _Mapping]] = ..., attributes: _Optional[_Union[Attributes, _Mapping]] = ..., suspended: bool = ..., expires_at: _Optional[float] = ..., aliases: _Optional[_Iterable[str]] = ..., distinct_from: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Rows(_message.Message):
-    __slots__ = ("subjects", "templates", "details", "detail_indexes")
+    __slots__ = ("subjects", "templates", "details", "detail_indexes", "attribute_columns")
+    class AttributeColumnsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Column
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Column, _Mapping]] = ...) -> None: ...
     SUBJECTS_FIELD_NUMBER: _ClassVar[int]
     TEMPLATES_FIELD_NUMBER: _ClassVar[int]
     DETAILS_FIELD_NUMBER: _ClassVar[int]
     DETAIL_INDEXES_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTE_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     subjects: _containers.RepeatedScalarFieldContainer[str]
     templates: Templates
     details: _containers.RepeatedCompositeFieldContainer[Details]
     detail_indexes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, subjects: _Optional[_Iterable[str]] = ..., templates: _Optional[_Union[Templates, _Mapping]] = ..., details: _Optional[_Iterable[_Union[Details, _Mapping]]] = ..., detail_indexes: _Optional[_Iterable[int]] = ...) -> None: ...
+    attribute_columns: _containers.MessageMap[str, Column]
+    def __init__(self, subjects: _Optional[_Iterable[str]] = ..., templates: _Optional[_Union[Templates, _Mapping]] = ..., details: _Optional[_Iterable[_Union[Details, _Mapping]]] = ..., detail_indexes: _Optional[_Iterable[int]] = ..., attribute_columns: _Optional[_Mapping[str, Column]] = ...) -> None: ...
+
+class Column(_message.Message):
+    __slots__ = ("values",)
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    values: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, values: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Candidate(_message.Message):
     __slots__ = ("subject", "enrolment", "distance", "attributes")

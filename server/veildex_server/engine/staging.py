@@ -7,7 +7,7 @@ into arrays once.
 import ctypes
 import mmap
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -121,39 +121,68 @@ class _Spool:
             _trim_heap(0)
 
 
+class _PartColumn(NamedTuple):
+    """One detail of the rows of one part."""
+
+    table: list[str]
+    codes: Codes | None  # into the table, if that has several entries
+
+
 class _PartDetails(NamedTuple):
-    """Of the rows of one part."""
-
     rows: int
-    table: list[dict[str, str]]  # each has the texts of the columns that it sets
-    indexes: Codes | None  # into the table, if that has several entries
+    columns: dict[str, _PartColumn]  # those that any row sets
 
-    def codes(self) -> Codes:
-        return zero_codes(self.rows) if self.indexes is None else self.indexes
+    def column(self, name: str) -> tuple[list[str], Codes]:
+        table, codes = self.columns.get(name, ([UNSET], None))
+        return table, zero_codes(self.rows) if codes is None else codes
+
+
+def _attribute_texts(columns: Mapping[str, Sequence[str]], rows: int) -> list[str]:
+    limits.within("the number of attributes", len(columns), 0, limits.SUBJECT_ATTRIBUTES_MAX)
+    if any(len(values) != rows for values in columns.values()):
+        raise InvalidInputError("each of attribute_columns must have a value for each row")
+    name_bytes = len("".join(columns).encode())
+    if (
+        name_bytes + sum(4 * max(map(len, values)) for values in columns.values())
+        > limits.ATTRIBUTE_BYTES_MAX
+    ):
+        for row in zip(*columns.values(), strict=True):  # Some row may be too large.
+            names.attributes({name: value for name, value in zip(columns, row, strict=True) if value})
+    return details.encode_attribute_columns(columns)
 
 
 def _details_of(batch: RowBatch) -> _PartDetails:
-    indexes, table = batch.detail_indexes, batch.details
-    if indexes and (len(indexes) != len(batch.subjects) or max(indexes) >= len(table)):
+    indexes, table, rows = batch.detail_indexes, batch.details, len(batch.subjects)
+    if indexes and (len(indexes) != rows or max(indexes) >= len(table)):
         raise InvalidInputError("detail_indexes must have a place in details for each row")
     if len(table) > 1 and not indexes:
         raise InvalidInputError("several details need detail_indexes, to say which row has which")
     # Only `resume` lifts a suspension, and not an export that is enrolled again.
     texts = [details.encode(each._replace(suspended=each.suspended or None)) for each in table]
-    return _PartDetails(len(batch.subjects), texts, np.array(indexes, np.uint32) if len(table) > 1 else None)
+    codes = np.array(indexes, np.uint32) if len(table) > 1 else None
+    columns = {
+        name: _PartColumn([each.get(name, UNSET) for each in texts], codes)
+        for name in set[str]().union(*texts)
+    }
+    if batch.attribute_columns:
+        if "attributes" in columns:
+            raise InvalidInputError("give attributes either in details or as attribute_columns")
+        by_row = _attribute_texts(batch.attribute_columns, rows)
+        columns["attributes"] = _PartColumn(by_row, np.arange(rows, dtype=np.uint32))
+    return _PartDetails(rows, columns)
 
 
-def _hash(text: str | None) -> int:
-    return 0 if text is None else xxhash.xxh3_64_intdigest(text.encode()) >> 1
+def _hash(text: str) -> int:
+    return 0 if text == UNSET else xxhash.xxh3_64_intdigest(text.encode()) >> 1
 
 
 def _column(parts: Sequence[_PartDetails], name: str) -> Texts:
     entries: list[str] = []
-    codes: list[Codes] = []
-    for part in parts:
-        codes.append(part.codes() + np.uint32(len(entries)))
-        entries += [texts.get(name, UNSET) for texts in part.table] or [UNSET]
-    return Texts.of(entries).recoded(np.concatenate(codes))
+    all_codes: list[Codes] = []
+    for table, codes in (part.column(name) for part in parts):
+        all_codes.append(codes + np.uint32(len(entries)))
+        entries += table
+    return Texts.of(entries).recoded(np.concatenate(all_codes))
 
 
 class StagedRows:
@@ -204,8 +233,8 @@ class StagedRows:
         self.count += len(batch.subjects)
         _require_few_enough(self.count)
         self._text_bytes += len(self.subject_ids[-1])
-        for texts in self._details[-1].table:
-            self._text_bytes += sum(len(text.encode()) for text in texts.values())
+        for column in self._details[-1].columns.values():
+            self._text_bytes += len("".join(column.table).encode())
         if self._text_bytes > limits.STAGED_TEXT_BYTES_MAX:
             raise LimitError(
                 f"one enrolment takes at most {limits.STAGED_TEXT_BYTES_MAX >> 30} GiB of ids and "
@@ -232,15 +261,16 @@ class StagedRows:
         return b"".join(digests + [self._details_digest(n) for n in given if n not in _ALWAYS_DIGESTED])
 
     def _given_details(self) -> list[str]:
-        given = {name for part in self._details for texts in part.table for name in texts}
+        given = {name for part in self._details for name in part.columns}
         return [name for name in details.DETAIL_COLUMNS if name in given]
 
     def _details_digest(self, name: str) -> bytes:
         """Of each row that sets this detail: its number, and a hash of its value."""
         digest, first_row = xxhash.xxh3_64(), 0
         for part in self._details:
-            if any(name in texts for texts in part.table):
-                values = np.array([_hash(texts.get(name)) for texts in part.table], np.int64)[part.codes()]
+            if name in part.columns:
+                table, codes = part.column(name)
+                values = np.array(list(map(_hash, table)), np.int64)[codes]
                 rows = np.flatnonzero(values)
                 digest.update(np.stack((first_row + rows, values[rows]), axis=1).data)
             first_row += part.rows

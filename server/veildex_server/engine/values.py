@@ -1,6 +1,6 @@
 """What the engine's methods take and give, besides the client's own types in `veildex.results`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -45,6 +45,7 @@ class RowBatch(NamedTuple):
     detail_indexes: Sequence[int] = ()
     old_templates: Sequence[Packed] = ()  # during a renewal, the same captures in the old format
     from_enrolments: Sequence[int] = ()  # for a renewal from templates, what each row was made from
+    attribute_columns: Mapping[str, Sequence[str]] | None = None  # in place of the details' attributes
 
 
 class EnrolOptions(NamedTuple):

@@ -47,8 +47,15 @@ def batch(
     rows: types_pb2.Rows, old_templates: Sequence[Packed] = (), from_enrolments: Sequence[int] = ()
 ) -> RowBatch:
     table = [details(each) for each in rows.details]
+    columns = {name: each.values[:] for name, each in rows.attribute_columns.items()}
     return RowBatch(
-        rows.subjects[:], rows.templates, table, rows.detail_indexes[:], old_templates, from_enrolments
+        rows.subjects[:],
+        rows.templates,
+        table,
+        rows.detail_indexes[:],
+        old_templates,
+        from_enrolments,
+        columns,
     )
 
 

@@ -9,7 +9,7 @@ distinct_from  the same
 """
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +55,15 @@ def decode_attributes(text: str) -> dict[str, str]:
 
 def _compact_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")) if value else ""
+
+
+def encode_attribute_columns(columns: Mapping[str, Sequence[str]]) -> list[str]:
+    """As `encode` would for each row, of a value by name where that is not empty."""
+    quoted, members = json.encoder.encode_basestring, []
+    for name in sorted(columns):
+        start = f",{quoted(name)}:"
+        members.append([value and start + quoted(value) for value in columns[name]])
+    return [text and f"{{{text[1:]}}}" for text in map("".join, zip(*members, strict=True))]
 
 
 def decode_ids(text: str) -> tuple[str, ...]:
