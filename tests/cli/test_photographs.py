@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from support import face_model_path, photos_path
+from support import VEILDEX, face_model_path, photos_path
 
 MODEL = "--key a.key --face-model model --faces largest"
 CREATE = f"{MODEL} --create --cosine-similarity 0.45"
@@ -74,6 +74,7 @@ def test_a_folder_as_people_keep_it(run, place):
         ({"in/2026/ann/1.jpg": 0, "in/2026/bob/1.jpg": 1}, "in"),
         ({"in/ann/1.jpg": 0, "in/bob/1.jpg": 1}, "in/ann in/bob"),
         ({"in/sales/ann.jpg": 0, "in/sales/bob.jpg": 1, "in/legal/cy.jpg": 2}, "in"),
+        ({"in/sales/ann.jpg": 0, "in/legal/bob.jpg": 1}, "in"),
         ({"in/ann/1.jpg": (0, 0), "in/ann/2.jpg": (0, 1)}, "in/ann"),
         ({"in/ann.jpg": (0, 0), "in/ann (2).jpg": (0, 1), "in/bob.jpg": 1}, "in"),
     ],
@@ -84,6 +85,45 @@ def test_who_is_who_is_never_guessed(run, place, paths, given):
     assert not Path("data").exists()
     run(f"enrol staff {given} {CREATE} --subjects-from folder")
     assert set(subjects(run)) == {Path(path).parent.name for path in paths}
+
+
+@pytest.mark.parametrize("names", [("photo", "photo"), ("Ann", "bob smith"), ("IMG_1", "IMG_2")])
+def test_one_photograph_in_each_persons_folder(run, place, names):
+    place({f"in/ann/{names[0]}.jpg": 0, f"in/bob/{names[1]}.jpg": 1})
+    run(f"enrol staff in {CREATE}")
+    assert subjects(run) == ["ann", "bob"]
+
+
+@pytest.mark.parametrize(
+    ("paths", "option"),
+    [
+        (["sales/ann/1.jpg", "legal/ann/1.jpg", "sales/bob/1.jpg"], "--subjects-from folder"),
+        (["sales/ann.jpg", "legal/ann.jpg", "sales/bob.jpg"], "--subjects-from file"),
+        (["ann.jpg", "ann.jpeg", "bob.jpg"], ""),
+    ],
+)
+def test_two_people_of_one_name_do_not_become_one_subject(run, place, paths, option):
+    place({f"in/{path}": person for person, path in enumerate(paths)})
+    said = run(f"enrol staff in {CREATE} {option}", 2).stderr
+    assert paths[0] in said and paths[1] in said and not Path("data").exists()
+    run(f"enrol staff in {CREATE} {option} --skip-unusable")
+    assert subjects(run) == ["bob"]
+
+
+def test_a_strangers_photograph_in_one_folder_is_not_enrolled(run, place):
+    place({f"in/p{person}/{number}.jpg": (person, number) for person in range(3) for number in range(2)})
+    place({"in/p0/stray.jpg": 3})
+    assert "stray.jpg: it does not look like" in run(f"enrol staff in {CREATE}", 2).stderr
+    assert not Path("data").exists()
+    assert "Check in/p0/stray.jpg" in run(f"enrol staff in {CREATE} --subjects-from folder").stderr
+
+
+def test_the_libraries_print_nothing(place):
+    place({"in/ann.jpg": 0})
+    Image.new("1", (10_000, 10_000)).save("in/huge.png")
+    command = [*VEILDEX, "protect", "in", *MODEL.split()]
+    said = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    assert [line.split(":")[0] for line in said] == ["in/huge.png", "Error"]
 
 
 def test_unusable_photographs_are_all_named(run, place):

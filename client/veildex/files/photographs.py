@@ -49,7 +49,7 @@ def _starts_as_image(file: Path) -> bool:
 def subjects_from(photographs: dict[Path, Path]) -> Literal["file", "folder"]:
     """Whether the layout is a file for each person, or a folder for each. Any other is refused."""
     depths = {len(file.relative_to(given).parts) for file, given in photographs.items()}
-    if depths == {2}:
+    if depths == {2} and not _may_be_departments(list(photographs)):
         return "folder"
     if len({folder_of(file) for file in photographs}) == 1 and max(depths) < 2:
         return "file"
@@ -60,6 +60,20 @@ def subjects_from(photographs: dict[Path, Path]) -> Literal["file", "folder"]:
         f"cannot tell who is in {first}{f' and {other}' if other else ''}: expected one folder that has a "
         "file for each person, or a folder for each; give --subjects-from file or --subjects-from folder"
     )
+
+
+def _may_be_departments(files: Sequence[Path]) -> bool:
+    """sales/ann.jpg and legal/bob.jpg may be, unlike ann/1.jpg, ann/ann.jpg, or photo.jpg in every folder.
+
+    Where a folder has several photographs, their faces show whether it is one person's.
+    """
+    folders = [folder_of(file).name.casefold() for file in files]
+    stems = [file.stem.casefold() for file in files]
+    if not 1 < len(files) == len(set(folders)) == len(set(stems)):
+        return False
+    pairs = zip(folders, stems, strict=True)
+    names = sum(folder not in stem and not re.search(r"\d", stem) for folder, stem in pairs)
+    return 2 * names > len(files)
 
 
 def folder_of(file: Path) -> Path:

@@ -50,7 +50,8 @@ class Inputs:
         if not (listing.photographs or listing.others) and all(map(os.path.isdir, files)):
             raise InputFileError(f"{files[0]}: the folder has no photographs, and no files of embeddings")
         if self._are_photographs(listing):
-            batches = self._photographs(listing, self._model(formats(), keys))
+            to_enrol = keys is not None and not (self.for_calibration or self.pool)  # A pool checks itself.
+            batches = self._photographs(listing, self._model(formats(), keys), to_enrol)
         else:
             batches = self._rows(files, listing, live)
         if self.pool:
@@ -86,14 +87,14 @@ class Inputs:
             model.check(format)
         return model
 
-    def _photographs(self, listing: Listing, model: FaceModel) -> Iterator[Batch]:
+    def _photographs(self, listing: Listing, model: FaceModel, to_enrol: bool) -> Iterator[Batch]:
         layout = self.layout
         if self.for_calibration:
             layout = replace(layout, probes=False)
         elif self.pool and layout.probes:  # A probe's frames are those in one folder.
             layout = replace(layout, subjects_from=layout.subjects_from or "folder")
         faces = self.faces or "one"
-        batch = photographs.read(listing.photographs, layout, model, faces, self.unusable)
+        batch = photographs.read(listing.photographs, layout, model, faces, self.unusable, to_enrol=to_enrol)
         return iter([batch]) if self.layout.probes or layout.skip_export_checks else checked([batch])
 
     def _rows(self, files: Sequence[str], listing: Listing, live: bool) -> Iterator[Batch]:
