@@ -13,7 +13,7 @@ def gateway(shared_server, tmp_path_factory):
     flags = ["--photographs-max", "4", *(["--face-model", model] if os.path.isdir(model) else [])]
     with Gateway(tmp_path_factory.mktemp("gateway"), shared_server.address, *flags) as gateway:
         yield gateway
-    assert not re.search("/v1/|vdx_|ERROR|Traceback", gateway.log.read_text() + gateway.printed)
+    assert not re.search("/v1/|vdx_|ERROR|Traceback|WARN|Warning", gateway.log.read_text() + gateway.printed)
 
 
 @pytest.fixture

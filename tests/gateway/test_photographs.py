@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -73,6 +74,12 @@ def test_an_unusable_photograph_says_why(call, gallery, portraits):
     ]:
         assert call("POST enrol", data, status, subject="ann")["cause"] == cause
     assert gallery.subjects() == []
+
+
+def test_a_crowd_past_the_limit_is_refused(call, gallery, portraits):
+    face = Image.open(portraits[0]).crop((65, 50, 185, 200)).resize((48, 58))
+    crowd = Image.fromarray(np.tile(face, (11, 11, 1)))
+    assert "at most 100 faces" in call("POST identify", encoded(crowd), 413, faces="all")["message"]
 
 
 @pytest.mark.parametrize("model", ["", "another@sha256:0"])

@@ -30,6 +30,9 @@ async def fail(self, subject):
     raise KeyError(subject)
 veildex.aio.Gallery.subject = fail
 
+from veildex_tools.gateway import process
+process._IDLE_S = 6
+
 from veildex_tools.cli import main
 main()
 """
@@ -98,10 +101,18 @@ def test_with_no_other_extra_and_a_fault_of_its_own(shared_server, grpc_client, 
     with Gateway(tmp_path, shared_server.address, "--timeout-s", "6", command=bare) as gateway:
         call, token = gateway.caller(shared_server.token), shared_server.token
         stalled = gateway.begin(token, "Content-Type: application/json", "Content-Length: 10")
+        silent, unfinished = (socket.create_connection(("127.0.0.1", gateway.port), 30) for _ in range(2))
+        unfinished.sendall(b"POST / HTTP/1.1\r\nHost: ")
+        refused = gateway.begin("vdx_wrong", "Content-Length: 10")
+        assert refused.recv(12) == b"HTTP/1.1 401"
+        refused.sendall(b"{")
         assert call("POST identify", faces[0])["match"]["subject"] == "ann"
         assert "veildex[photos]" in gateway.caller(token, "photos")("POST search", b"JPEG", 409)["message"]
         assert call("GET subject", status=500, subject="secret-agent")["error"] == "InternalError"
         assert status_of(stalled) == 408
+        for connection in silent, unfinished, refused:
+            with connection, connection.makefile("rb") as rest:
+                assert b"HTTP" not in rest.read()  # It times out unless the gateway closes the connection.
     assert "KeyError" in gateway.log.read_text() and "secret-agent" not in gateway.log.read_text()
 
 

@@ -2,13 +2,14 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
 
 import veildex
 from gateway.parts import KEY, NEXT_KEY, PROTECTOR, THRESHOLD, status_of
+from operations.tools import eventually
 from support import external
 from veildex_server.rpc.access import ROLES
 
@@ -35,6 +36,16 @@ def distance(one, other):
 
 def who(answer):
     return answer["match"] and answer["match"]["subject"]
+
+
+def every_route(faces):
+    """Each with a body and a query that are about ann, or enrol cy."""
+    for route in ALLOWED:
+        name = route.split()[1]
+        body = {"groups": ["x"]} if "PATCH" in route else faces[2] if "enrol" in name else None
+        body = faces[0] if name in ("identify", "search", "verify") else body
+        subject = "cy" if "enrol" in name else "ann"
+        yield route, body, {} if name in ("identify", "search", "subjects") else {"subject": subject}
 
 
 def test_probes_get_the_distances_of_their_templates(call, staff, faces):
@@ -158,14 +169,35 @@ def test_every_role_against_every_route(gateway, staff, faces, new_token, role):
     else:
         token = "vdx_wrong" if role == "unknown" else new_token("admin", galleries="other")
     call = gateway.caller(token)
-    for route, roles in ALLOWED.items():
-        name = route.split()[1]
-        body = {"groups": ["x"]} if "PATCH" in route else faces[2] if "enrol" in name else None
-        body = faces[0] if name in ("identify", "search", "verify") else body
-        subject = "cy" if "enrol" in name else "ann"
-        query = {} if name in ("identify", "search", "subjects") else {"subject": subject}
+    for route, body, query in every_route(faces):
+        roles = ALLOWED[route]
         call(route, body, None if role in roles else 401 if role == "unknown" else 403, **query)
     assert staff.subjects() == (["bob", "cy"] if role in WRITERS else ["ann", "bob"])
+
+
+def test_no_route_shows_or_changes_another_groups_subject(gateway, staff, faces, new_token):
+    call, before = gateway.caller(new_token("search", groups="night")), staff.subject("ann")
+    for route, body, query in every_route(faces):
+        if not query:
+            assert '"ann"' not in json.dumps(call(route, body, 200, **query))
+            call(route, body, 403, group="day")
+        else:
+            call(route, body, 404 if "search" in ALLOWED[route] else 403, **query)
+    assert call("GET subject", subject="bob")["groups"] == ["night"]
+    assert staff.subject("ann") == before and staff.subjects() == ["ann", "bob"]
+
+
+def test_a_token_that_expires_while_it_is_remembered(gateway, staff, faces, new_token):
+    end = datetime.now(UTC) + timedelta(seconds=3)
+    token = new_token("admin", expires_at=end)
+    headers = {"Authorization": f"Bearer {token}"}
+    status = gateway.http.get("/v1/galleries/staff/subjects", headers=headers).status_code
+    assert status == 200 or datetime.now(UTC) >= end - timedelta(seconds=1)
+    eventually(lambda: datetime.now(UTC) > end)
+    for route, body, query in every_route(faces):
+        gateway.caller(token)(route, body, 401, **query)
+    assert status_of(gateway.begin(token, "Content-Type: image/jpeg", "Content-Length: 1000")) == 401
+    assert staff.subjects() == ["ann", "bob"]
 
 
 def test_callers_who_share_the_connection_keep_their_own_tokens(

@@ -81,16 +81,19 @@ class FaceModel:
                 return []
             raise
 
-    def choose(self, photograph: "Photograph", faces: Choice) -> list[Face]:
-        """At least one face, or a `PhotographError` that says why not and names the file."""
+    def choose(self, photograph: "Photograph", faces: Choice, *, faces_max: int | None = None) -> list[Face]:
+        """At least one face, or a `PhotographError` that says why not and names the file.
+
+        More than `faces_max` are refused before any is embedded, which takes most of the time.
+        """
         try:
-            return self._choose(photograph, faces)
+            return self._choose(photograph, faces, faces_max)
         except PhotographError as error:
             if isinstance(photograph, str | os.PathLike):
                 error.args = (f"{os.fspath(photograph)}: {error}",)
             raise
 
-    def _choose(self, photograph: "Photograph", faces: Choice) -> list[Face]:
+    def _choose(self, photograph: "Photograph", faces: Choice, faces_max: int | None) -> list[Face]:
         from veildex.photos.picture import Picture
 
         picture = Picture(photograph)
@@ -108,6 +111,10 @@ class FaceModel:
                 f"the face is too small to trust: {int(found[0].width)} pixels wide, "
                 f"where {limits.FACE_PIXELS_MIN} are needed",
                 "small_face",
+            )
+        if faces_max is not None and len(usable) > faces_max:
+            raise PhotographError(
+                f"expected at most {faces_max} faces, found {len(usable):,}; send it in parts", "too_large"
             )
         return [
             Face(face.box, face.score, self._recogniser.embed(picture, face.landmarks)) for face in usable

@@ -13,10 +13,13 @@ from veildex import FaceModel, KeyRing, TemplateFormat, Templates
 from veildex.errors import FormatMismatchError
 from veildex.keyring import Capture
 from veildex.photos.model import Choice
+from veildex.photos.process import prepare_for_photographs
 from veildex_server.rpc.capacity import Slots
 from veildex_tools.gateway import bodies, shapes
 from veildex_tools.gateway.bodies import Body
 from veildex_tools.gateway.callers import Caller
+
+_FACES_MAX = 100  # in one photograph. A picture of thousands would hold a thread for minutes.
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -56,11 +59,16 @@ def _takes_one_face(format: TemplateFormat) -> bool:
     return format.scheme != "external" and not format.parts and not format.per_subject
 
 
+def _prepared(model: FaceModel) -> FaceModel:
+    prepare_for_photographs()  # Only a model shows that the extra for them is installed.
+    return model
+
+
 class FaceModels:
     """Those that the operator gave, or else the named ones that galleries record. Threads may share it."""
 
     def __init__(self, names_or_folders: Sequence[str]) -> None:
-        self._given = [FaceModel.load(each) for each in names_or_folders]
+        self._given = [_prepared(FaceModel.load(each)) for each in names_or_folders]
         self._by_id = {model.id: model for model in self._given}
         self._loading = threading.Lock()
 
@@ -70,7 +78,7 @@ class FaceModels:
                 self._given[0].check(format)  # It raises.
             with self._loading:
                 if format.model not in self._by_id:
-                    self._by_id[format.model] = FaceModel.for_format(format)
+                    self._by_id[format.model] = _prepared(FaceModel.for_format(format))
         return self._by_id[format.model]
 
 
@@ -117,7 +125,7 @@ class FaceReader:
             photograph = face.photograph
         self._build_protectors(formats)
         model = self._models.for_format(formats[-1])
-        found = model.choose(photograph, choice)
+        found = model.choose(photograph, choice, faces_max=_FACES_MAX)
         embeddings = np.array([face.embedding for face in found])
         boxes = [face.box for face in found]
         return Faces(self._ring, embeddings, secret=None, hinted=hinted, model=model.id, boxes=boxes)

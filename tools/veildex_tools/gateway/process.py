@@ -20,6 +20,7 @@ from veildex.errors import UnavailableError
 from veildex.remote import AsyncRemoteTransport, split_address
 from veildex_server.rpc.tls import Certificate
 from veildex_tools.gateway.callers import Callers
+from veildex_tools.gateway.connections import Connection
 from veildex_tools.gateway.faces import FaceModels, FaceReader
 from veildex_tools.gateway.routes import Parts, application
 
@@ -91,7 +92,7 @@ async def _serve(settings: GatewaySettings, faces: FaceReader, certificate: Cert
     callers = Callers(shared, settings.timeout_s)
     config = uvicorn.Config(
         application(Parts(callers, faces, _registry(faces, certificate), settings.timeout_s)),
-        http="h11",  # httptools would take headers of any length.
+        http=Connection,  # on h11, since httptools would take headers of any length.
         h11_max_incomplete_event_size=_HEAD_BYTES_MAX,
         ws="none",
         lifespan="off",
