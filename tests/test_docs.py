@@ -4,20 +4,25 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
+import click
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 import veildex
-from support import ROOT, Server
+from gateway.parts import Gateway
+from support import ROOT, Server, face_model_path, photos_path, program
 from veildex_tools import cli
+from veildex_tools.cli import reference
 
 PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
 ADDRESS = "127.0.0.1:7443"
 # These serve, run for minutes, or need another machine. Their options are checked here, and they have tests.
-NOT_RUN = re.compile(r"veildex (serve|demo|bench|evaluate|cluster)|\.example|--scheduler")
+NOT_RUN = re.compile(r"veildex (serve|demo|bench|evaluate|cluster|gateway)|\.example|--scheduler")
+ASKS_FIRST = re.compile(r"veildex (drop|delete|sync|adjudicate|subject (merge|delete-enrolment)) ")
 KEY = veildex.Key(bytes(32))
 FACES = np.random.default_rng(0).standard_normal((700, 512))
 IMAGES = FACES[[699, 699]] + 0.5 * np.random.default_rng(1).standard_normal((2, 512))
@@ -44,6 +49,9 @@ def examples_folder(tmp_path_factory):
         ]
         (folder / name).write_text("".join(",".join(map(str, line)) + "\n" for line in lines))
     (folder / "leavers.csv").write_text("subject\n008\n")
+    (folder / "roster.csv").write_text("subject,site\n" + "".join(f"{id},a\n" for id in ids[1:]))
+    (folder / "joiners").mkdir()
+    np.savez(folder / "joiners" / "monday.npz", embeddings=FACES[699:], subjects=["009"])
     (folder / "probe.json").write_text(json.dumps(FACES[97].tolist()))
     np.savez(folder / "faces.npz", embeddings=FACES[:100], subjects=ids)
     np.savez(folder / "strangers.npz", embeddings=FACES[100:699])
@@ -79,11 +87,7 @@ def run(line, address=ADDRESS):
         options = {name for option in command.params for name in option.opts}
         assert {word for word in arguments if word.startswith("--")} <= options
         return ""
-    if (
-        arguments[0] == "drop"
-        or arguments[1:2] in (["merge"], ["delete-enrolment"])
-        or arguments[0] == "delete"
-    ):
+    if ASKS_FIRST.match(line):
         arguments.append("--yes")
     result = CliRunner().invoke(
         cli.veildex, arguments, source and Path(source).read_bytes(), catch_exceptions=False
@@ -92,22 +96,29 @@ def run(line, address=ADDRESS):
     return result.stdout
 
 
-def run_python(page, names=None, leave_out=()):
-    names = names or {}
-    for block in blocks(page, "python"):
-        if not any(word in block for word in leave_out):
-            exec(block, names)
-    return names
+def test_readme(tmp_path, monkeypatch):
+    """With the tests' face model in place of the default, which would be downloaded."""
+    photos, model, readme = photos_path(), face_model_path(), ROOT / "README.md"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    people = sorted(path.name for path in (photos / "enrol").iterdir())[:3]
+    for person in people:
+        shutil.copytree(photos / "enrol" / person, Path("photos", person))
+    shutil.copy(min((photos / "probes" / people[1]).iterdir()), "visitor.jpg")
 
+    new_key, enrol, identify, *serving = commands(readme)
+    run(new_key)
+    run(f"{enrol} --face-model {model}")
+    assert people[1] in run(f"{identify} --face-model {model}").splitlines()[-1].split()[1:]
 
-def test_readme(here, capsys):
-    shutil.rmtree("data")
-    Path("staff.key").unlink()
-    assert (
-        "badge-007" in [run(line) for line in commands(ROOT / "README.md")][-1].splitlines()[-1].split()[1:]
-    )
-    run_python(ROOT / "README.md")
-    assert capsys.readouterr().out == "badge-007 0\n"
+    for line in serving:
+        run(line)
+    program("curl")
+    curl = re.search(r"^curl .*", blocks(readme, "sh")[-1], re.DOTALL | re.MULTILINE)[0]
+    flags = "--key", "staff.key", "--face-model", model
+    with Server("data") as server, Gateway(tmp_path, server.address, *flags) as gateway:
+        answer = subprocess.check_output(curl.replace("http://127.0.0.1:8443", gateway.url), shell=True)
+    assert json.loads(answer)["match"]["subject"] == people[1]
 
 
 def test_quick_start(tmp_path, monkeypatch):
@@ -134,12 +145,13 @@ def test_python_of_a_how_to(here, page):
             "strangers": FACES[100:699],
             "images": IMAGES,
         }
-        assert blocks(ROOT / "docs" / f"{page}.md", "python")
-        run_python(ROOT / "docs" / f"{page}.md", given, leave_out=["in photos"])  # Those need a face model.
+        source = "".join(blocks(ROOT / "docs" / f"{page}.md", "python"))
+        assert source
+        exec(source, given)
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if commands(p) and p.stem not in ("README", "commands")], ids=lambda p: p.stem
+    "page", [p for p in PAGES if commands(p) and p.stem != "README"], ids=lambda p: p.stem
 )
 def test_commands_of_a_page(here, page, monkeypatch):
     with Server("data") as server:
@@ -151,7 +163,10 @@ def test_commands_of_a_page(here, page, monkeypatch):
 
 
 def test_examples_in_the_help(here, monkeypatch):
-    lines = list(dict.fromkeys(commands(ROOT / "docs" / "commands.md")))
+    contexts = reference.commands(click.Context(cli.veildex, info_name="veildex"))
+    helps = "\n".join([cli.veildex.help, *(context.command.help for context in contexts)])
+    lines = list(dict.fromkeys(re.findall(r"^ +(veildex .*)", helps, re.MULTILINE)))
+    assert len(lines) > 40
     with Server("data") as server:
         monkeypatch.setenv("VEILDEX_TOKEN", server.token)
         for line in (each for each in lines if "--server" in each):
@@ -165,11 +180,16 @@ def test_examples_in_the_help(here, monkeypatch):
             "create staff": lambda: shutil.rmtree("data"),
             "token create": lambda: run("veildex token revoke front-door --data data"),
             "--pending": begin_renewal,
+            "adjudicate": write_verdicts,
         }
         for words, prepare in before.items():
             if words in line:
                 prepare()
         run(line)
+
+
+def write_verdicts():
+    Path("pairs.csv").write_text("subject_a,subject_b,verdict\n007,007-again,same\n007,008,different\n")
 
 
 def begin_renewal():
