@@ -20,16 +20,17 @@ def band_ends(symbols: int) -> tuple[int, ...]:
     return (*fine, *coarse, *([symbols // 2] if symbols > 1 else []), symbols)
 
 
+def band_by_rank(symbols: int) -> NDArray[np.uint8]:
+    """From the least reliable symbol to the most."""
+    ends = band_ends(symbols)
+    return np.repeat(np.arange(len(ends), dtype=np.uint8), np.diff(ends, prepend=0))[::-1].copy()
+
+
 @cache
 def _layout(symbols: int) -> tuple[np.int32, NDArray[np.int32], NDArray[np.uint8]]:
     """A mask that holds any symbol's index, the indexes, and by rising rank the bands but the last."""
-    ends = band_ends(symbols)[:-1]
-    bands = np.repeat(np.arange(len(ends), dtype=np.uint8), np.diff(ends, prepend=0).astype(int))
-    return (
-        np.int32((1 << (symbols - 1).bit_length()) - 1),
-        np.arange(symbols, dtype=np.int32),
-        bands[::-1].copy(),
-    )
+    mask = np.int32((1 << (symbols - 1).bit_length()) - 1)
+    return mask, np.arange(symbols, dtype=np.int32), band_by_rank(symbols)[symbols - symbols // 2 :]
 
 
 def from_margins(margins: NDArray[np.floating]) -> NDArray[np.uint8]:

@@ -117,7 +117,7 @@ class Templates:
             raise InvalidInputError(
                 f"expected templates packed into uint8, received {rows.dtype}; use numpy.packbits"
             )
-        self.bits: NDArray[np.uint8] = np.ascontiguousarray(np.atleast_2d(rows))
+        self.bits: NDArray[np.uint8] = np.ascontiguousarray(rows if rows.ndim > 1 else rows.reshape(1, -1))
         self.format = format
         self.hints = hints
         if self.bits.shape[1:] != (format.row_bytes,):
@@ -130,7 +130,7 @@ class Templates:
                 f"row {np.flatnonzero(spare)[0]} has bits set past bit {format.bits}; "
                 "pack templates most significant bit first, and pad with zeros"
             )
-        if hints is not None and (hints.dtype != np.uint8 or hints.shape != (len(self), format.symbols)):
+        if hints is not None and (hints.dtype != np.uint8 or hints.shape != (len(self.bits), format.symbols)):
             raise InvalidInputError(f"expected hints as {len(self)} rows of {format.symbols} bytes")
 
     @classmethod

@@ -281,15 +281,29 @@ def test_importing_loads_neither_numba_nor_cryptography():
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
-@pytest.mark.parametrize("dimension, bits", [(512, 2048), (512, 1100), (256, 2048), (1024, 512)])
-def test_a_lone_row_gets_the_bits_of_a_batch_and_nearly_its_hints(dimension, bits):
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize(
+    "dimension, bits", [(512, 2048), (512, 1100), (128, 2048), (1024, 512), (64, 16_384)]
+)
+def test_a_lone_row_gets_the_bits_of_a_batch_and_nearly_its_hints(dimension, bits, centred):
     """After the first few, its projections are estimated, and only the doubtful ones computed."""
-    random, protector = np.random.default_rng(bits), Protector(KEY, dimension=dimension, bits=bits)
+    random = np.random.default_rng(bits)
+    center = 0.8 * random.standard_normal(dimension) / dimension**0.5 if centred else None
+    protector = Protector(KEY, dimension=dimension, bits=bits, center=center)
     sparse = np.eye(dimension)[:50] + (random.random((50, dimension)) < 0.01)
-    rows = np.concatenate((random.standard_normal((400, dimension)), sparse))
-    together, alone = protector.probe(rows), Templates.concatenate([protector.probe(row) for row in rows])
-    assert np.array_equal(alone.bits, together.bits)
-    bands_apart = np.abs(alone.hints.astype(int) - together.hints)
-    assert bands_apart.max() == 1 and bands_apart.mean() < 0.005
+    scales = 10.0 ** random.integers(-30, 30, (400, 1))
+    rows = np.concatenate((scales * random.standard_normal((400, dimension)), sparse))
+    bands_apart = []
+    for same in (rows, rows.astype(np.float32), np.asfortranarray(100 * rows[400:]).astype(np.int8)):
+        together, alone = protector.probe(same), Templates.concatenate([protector.probe(row) for row in same])
+        assert np.array_equal(alone.bits, together.bits)
+        assert np.array_equal(np.sort(alone.hints), np.sort(together.hints))
+        bands_apart.append(np.abs(alone.hints.astype(int) - together.hints))
+    assert bands_apart[0].max() == 1 and np.concatenate(bands_apart).mean() < 0.005
+    lone = protector.protect(rows[0])
+    assert lone.hints is None and np.array_equal(lone.bits, protector.protect(rows).bits[:1])
+    for value, fault in ((np.nan, "NaN"), (np.inf, "infinite"), (1, "constant")):
+        with pytest.raises(EmbeddingError, match=fault):
+            protector.probe([1] * (dimension - 1) + [value])
     # A wrong estimate would be just as exact, since the bound is measured, but every bit would be in doubt.
-    assert protector._scheme._estimator.error_max < 0.1 * 4000**2 / dimension**0.5
+    assert protector._lone_rows.error_max < 0.1 * 4000**2 / dimension**0.5

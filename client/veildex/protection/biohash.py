@@ -1,20 +1,20 @@
 """BioHashing: the signs of projections on keyed orthonormal frames."""
 
-import itertools
 import math
-from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from veildex import limits
-from veildex.protection import estimates
 from veildex.protection.arithmetic import LENGTH, Vectors, chunks, quantise, rotate
 from veildex.protection.key import Key
 from veildex.protection.scheme import Scheme, Symbols
 
-_LONE_ROWS_MIN = (
-    16  # Setting the estimator up takes 30 ms, which a command with one probe would never regain.
-)
+if TYPE_CHECKING:
+    from veildex.protection.lone import LoneRows
+
+_LONE_DIMENSIONS = (64, 128, 256, 512, 1024)  # For others a round has two transforms, or setting up is slow.
 
 
 class BioHash(Scheme):
@@ -23,7 +23,7 @@ class BioHash(Scheme):
     def __init__(self, key: Key, dimension: int, *, bits: int = 2048) -> None:
         limits.within("bits", bits, limits.TEMPLATE_BITS_MIN, limits.TEMPLATE_BITS_MAX)
         super().__init__(dimension, symbols=bits)
-        self._key, self._lone_rows = key, itertools.count()
+        self._key = key
         self._directions = np.empty((bits, dimension), np.float32)
         for chunk in chunks(bits, dimension):
             frames, axes = np.divmod(np.arange(chunk.start, chunk.stop), dimension)
@@ -45,19 +45,12 @@ class BioHash(Scheme):
         return self._directions / np.float32(LENGTH)
 
     def _project(self, unit: Vectors) -> Vectors:
-        """The signs are exact. For a lone row, the sizes may be estimates."""
-        quantised = quantise(unit)
-        if len(unit) > 1 or next(self._lone_rows) < _LONE_ROWS_MIN or not self._estimator:
-            return quantised @ self._directions.T
-        projections = self._estimator.estimate(quantised[0])
-        (doubtful,) = (np.abs(projections) <= self._estimator.error_max).nonzero()
-        projections[doubtful] = np.dot(self._directions.take(doubtful, axis=0), quantised[0])
-        return projections[None]
+        return quantise(unit) @ self._directions.T
 
-    @cached_property
-    def _estimator(self) -> estimates.Estimator | None:
-        return (
-            estimates.Estimator(self._key, self._directions)
-            if estimates.is_worthwhile(self._directions)
-            else None
-        )
+    def lone_rows(self, center: Vectors | None) -> "LoneRows | None":
+        """A quicker way for one embedding at a time, where Numba is installed."""
+        if self.dimension not in _LONE_DIMENSIONS or not find_spec("numba"):
+            return None
+        from veildex.protection.lone import LoneRows
+
+        return LoneRows(self._key, self._directions, center)

@@ -1,8 +1,10 @@
 """From embeddings to templates: the steps that all schemes share, and the format that records them."""
 
 import inspect
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,10 +23,14 @@ from veildex.protection.sign import Sign
 from veildex.protection.similarity import require_above_strangers, similarity_of
 from veildex.templates import TemplateFormat, Templates
 
+if TYPE_CHECKING:
+    from veildex.protection.lone import LoneRows
+
 Secret = Key | bytes | str
 
 SCHEMES: Mapping[str, type[Scheme]] = {each.name: each for each in (BioHash, IomGrp, IomUrp, Sign)}
 
+_LONE_ROWS_MIN = 64  # Loading Numba takes half a second, which a command with a few probes would not regain.
 _CENTER_CHECK = "center_check"
 _HINTED_DIMENSION_MIN = 64  # Below it, biohash's projections are too far from independent normals.
 
@@ -63,6 +69,7 @@ class Protector:
         # The server has a model of hints for these two alone, and not for a plug-in derived from them.
         hinted = kind is IomGrp or (kind is BioHash and dimension >= _HINTED_DIMENSION_MIN)
         self._hinted = self._scheme if hinted and isinstance(self._scheme, BioHash | IomGrp) else None
+        self._lone_rows_seen = itertools.count()
         if self._center is not None:
             parameters[_CENTER_CHECK] = centers.digest(self._center)
         self.format = TemplateFormat(
@@ -173,9 +180,17 @@ class Protector:
         require_above_strangers(similarity, shared)
         return round(self._scheme.expected_distance((similarity - shared) / (1 - shared)))
 
+    @cached_property
+    def _lone_rows(self) -> "LoneRows | None":
+        is_plain = type(self._scheme) is BioHash and not self.format.per_subject
+        return cast(BioHash, self._scheme).lone_rows(self._center) if is_plain else None
+
     def _templates(self, embeddings: ArrayLike, secret: object, hinted: BioHash | IomGrp | None) -> Templates:
         format = self.format
         rows = as_rows(embeddings, format.dimension)
+        is_lone = len(rows) == 1 and secret is None and next(self._lone_rows_seen) >= _LONE_ROWS_MIN
+        if is_lone and self._lone_rows and (made := self._lone_rows.protect(rows, hinted is not None)):
+            return Templates(made[0], format, made[1] if hinted else None)
         secrets = self._secrets(secret, len(rows))
         bits = np.empty((len(rows), format.row_bytes), np.uint8)
         bands = np.empty((len(rows) if hinted else 0, format.symbols), np.uint8)
