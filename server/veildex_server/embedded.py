@@ -100,7 +100,7 @@ def restore(backup: Path, folder: Path, audit_folders: Sequence[Path]) -> Restor
             tokens.keep_revoked(folder, later.revoked)
 
     galleries = source.fill(folder, later.galleries, keep_revoked)
-    if later.writes:
+    if later.writes or any(gallery.deleted for gallery in galleries):
         Engine(folder, threads=1).close()  # which erases what was deleted again
     return Restoration(
         made_at=None if source.made_at is None else datetime.fromtimestamp(source.made_at, UTC),

@@ -87,3 +87,16 @@ def test_it_asks_before_deleting_and_refuses_to_delete_many(each_way, run, staff
 def test_a_column_that_no_file_has_is_an_error(run, staff):
     assert "no file has a column 'site'" in run(f"sync staff faces.npz {OPTIONS} -y", 2).stderr
     assert "would delete" in run("sync staff faces.npz --key a.key --skip-unusable", 2).stderr
+
+
+def test_a_column_of_dates_means_the_same_in_every_format(run, staff):
+    table = pd.DataFrame({"subject": IDS, "until": pd.to_datetime(["2099-04-03"] * 19 + [None])})
+    table.to_csv("r.csv", index=False)
+    assert len(run("sync staff r.csv --expires-column until --json").records) == 19
+    table.to_excel("r.xlsx", index=False)
+    for unit in ("us", "ns"):
+        table.astype({"until": f"datetime64[{unit}]"}).to_parquet(f"{unit}.parquet")
+    for file in ("r.xlsx", "us.parquet", "ns.parquet"):
+        assert not run(f"sync staff {file} --expires-column until --json").records
+    Path("r.csv").write_text(Path("r.csv").read_text().replace("2099-04-03", "1900-01-01", 1))
+    assert "stand-in for no date" in run("sync staff r.csv --expires-column until -y", 2).stderr

@@ -79,6 +79,8 @@ def test_a_persons_record_reaches_back_through_replacements_and_renewals(gallery
         ("UpdateSubject", last, ["suspended"]),
     ]
 
+    gallery.move_enrolment(last[1], to="a-again")  # The merge was wrong.
+    assert gallery.export_subject("a-again").earlier_enrolments == [again]
     gallery.delete("a")
     enrolments = gallery.enrol("a", random_templates(random, 1, new))  # somebody else, with that id
     assert [event.enrolments for event in gallery.export_subject("a").history] == [enrolments]

@@ -46,11 +46,14 @@ def test_importing_the_source_again_does_not_undo_a_merge(gallery, templates):
     assert gallery.enrol("b", templates[1], groups="night", attributes={"x": "b"}) == first[1:]
     assert gallery.subjects() == ["a"] and gallery.subject("a") == merged
     assert gallery.enrol_if_new("b", templates[5]).subject_exists
-    with pytest.raises(veildex.SubjectNotFoundError, match="merged into 'a'"):
-        gallery.delete("b")
+    for missing_ok in (False, True):
+        with pytest.raises(veildex.SubjectNotFoundError, match="merged into 'a'"):
+            gallery.delete("b", missing_ok=missing_ok)
 
     gallery.move_enrolment(first[1], to="b")  # which undoes it
     assert gallery.subjects() == ["a", "b"] and not gallery.subject("a").aliases
+    gallery.merge("b", into="a")
+    assert gallery.delete("a", "b") == 1
 
 
 def test_a_merged_subject_expires_at_the_later_of_the_two_times(gallery, templates):

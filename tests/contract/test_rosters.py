@@ -150,3 +150,35 @@ def test_attributes_come_out_as_an_enrolment_stores_them(gallery, templates, odd
     for bad in ({"a": "é" * 512}, {"a": 1}, {"a": b"1"}):
         with pytest.raises(veildex.InvalidInputError, match="attributes"):
             gallery.sync(ids(3), attributes=[odd, bad, odd])
+
+
+def test_an_id_that_a_spreadsheet_has_changed_removes_nobody(staff, templates):
+    staff.enrol("007", templates[50])
+    with pytest.raises(veildex.UnsafeChangeError, match=r"lists '7'.* remove '007'"):
+        staff.sync(["7", *ids(40)])
+    assert staff.sync(["7", *ids(40)], force=True).removed == ["007"]
+
+
+def test_an_ended_contract_beside_a_new_one_removes_nobody(staff):
+    past = time.time() - 86400
+    changes = staff.sync(["s0", "s1", *ids(40)], expires_at=[past, past, "never", *[None] * 39])
+    assert changes.removed == ["s1"]
+
+
+@pytest.mark.parametrize("bringing, keeping", [(0, 1), (1, 0)])
+def test_one_id_of_a_merged_pair_does_not_replace_the_others_templates(
+    staff, templates, random, bringing, keeping
+):
+    staff.merge("s1", into="s0")
+    others = veildex.Listed([f"s{keeping}", *ids(40)[2:]])
+    assert not staff.sync_batches([veildex.Rows([f"s{bringing}"], templates[bringing]), others])
+    roster = [veildex.Rows([f"s{bringing}"], near(random, templates[bringing], 5)), others]
+    assert staff.sync_batches(roster).replaced == ["s0"] and not staff.sync_batches(roster)
+    assert staff.verify("s0", templates[keeping]).distance == 0
+
+
+def test_a_leavers_twin_who_is_marked_inherits_no_suspension(staff, templates):
+    staff.suspend("s0")
+    staff.mark_distinct("s0", "twin")
+    assert not staff.sync(["twin", *ids(40)[1:]], templates[:40]).likely_renames
+    assert not staff.subject("twin").suspended

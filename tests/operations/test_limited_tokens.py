@@ -81,3 +81,8 @@ def test_limits_that_could_not_be_kept_are_refused(embedded_client):
     embedded_client.create_token("locum", "admin", expires_at=time.time() + 1000)
     with pytest.raises(veildex.StateError, match="last token"):
         embedded_client.revoke_token("admin")
+
+
+def test_a_token_for_an_empty_group_is_not_told_of_a_similar_one(grpc_client, shared_server, sites):
+    with shared_server.connect(token=grpc_client.create_token("capital", "search", groups="Paris")) as door:
+        assert not door.gallery("staff").identify(sites[0]) and door.gallery("staff").subjects() == []

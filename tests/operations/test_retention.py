@@ -2,6 +2,7 @@
 
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +10,7 @@ import veildex
 from operations.tools import eventually
 from reliability.test_erasure import found
 from support import Server, external, random_templates
+from veildex_server.engine import expiry
 from veildex_server.rpc import audit
 
 DAY_S = 86400
@@ -58,3 +60,29 @@ def test_a_restore_refuses_a_log_that_no_longer_reaches_its_backup(tmp_path, mon
         log.close()
     with pytest.raises(veildex.InputFileError, match="has been removed up to"):
         veildex.restore(tmp_path / "backup", tmp_path / "restored", audit_folder=tmp_path / "data")
+
+
+def test_a_restore_erases_nobody_whose_expiry_was_put_off_after_the_backup(tmp_path, random, monkeypatch):
+    with veildex.open(tmp_path / "data") as db:
+        gallery = db.create_gallery("staff", external())
+        gallery.enrol(
+            ["guest", "hired"], random_templates(random, 2, external()), expires_at=time.time() + 60
+        )
+        db.backup(tmp_path / "backup")
+        gallery.update("hired", expires_at="never")
+    monkeypatch.setattr(expiry, "time", SimpleNamespace(time=lambda: time.time() + 100))
+    [done] = veildex.restore(tmp_path / "backup", tmp_path / "new", audit_folder=tmp_path / "data").galleries
+    assert (done.subjects, done.deleted, done.suspended) == (1, ["guest"], ["hired"])
+    assert not found(tmp_path / "new", {"id": [b"guest"]})
+    with veildex.open(tmp_path / "new") as db:
+        assert db.gallery("staff").subjects() == ["hired"]
+
+
+def test_the_repeat_of_a_merge_stands_in_for_its_audit_line(tmp_path, random):
+    with veildex.open(tmp_path) as db:
+        gallery = db.create_gallery("staff", external())
+        enrolments = gallery.enrol(["a", "b"], random_templates(random, 2, external()))
+        for _ in range(2):
+            gallery.merge("b", into="a", request_id="once")
+    line = json.loads(audit.files_in(tmp_path)[-1].read_text().splitlines()[-1])
+    assert line["repeated"] and sorted(line["enrolments"]) == enrolments

@@ -5,6 +5,8 @@ from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
 
+import numpy as np
+
 from veildex.errors import InvalidInputError
 from veildex.files.cells import describe, to_text
 
@@ -18,6 +20,8 @@ _LAST_MOMENT = datetime.max.replace(microsecond=0, tzinfo=UTC)
 def parse_moment(text: str) -> datetime:
     """An ISO 8601 date or time, in UTC. With no offset it is local time; a bare date is that day's end."""
     text = text.strip()
+    if re.match(r"0000|0001|1753|1899|1900|1970", text):  # where the calendars of databases begin
+        raise InvalidInputError(f"{describe(text)} looks like a stand-in for no date; leave it empty")
     if match := _ISO.fullmatch(text):
         with suppress(ValueError, OverflowError):
             day = date.fromisoformat(match["day"])
@@ -33,4 +37,8 @@ def parse_moment(text: str) -> datetime:
 
 def to_moment(cell: Any) -> datetime | None:
     """None for an empty cell. The dates of Python and NumPy print as ISO 8601."""
-    return parse_moment(text) if (text := to_text(cell)) else None
+    text = to_text(cell)
+    # A column of dates may be stored as times with no zone, at midnight. Parquet's nanoseconds come as text.
+    if isinstance(cell, datetime | np.datetime64) or text.endswith(":00.000000000"):
+        text = re.sub(r"[T ]00:00(:00(\.0+)?)?$", "", text)
+    return parse_moment(text) if text else None

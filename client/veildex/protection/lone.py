@@ -130,8 +130,8 @@ def _rank(margins: Vectors, band_by_rank: Bytes, cursors: Any, out: Bytes) -> No
     for index in range(len(out)):
         cursors[np.uint16(abs(margins[index]) * scale)] += 1
     below = 0
-    for bucket in range(len(cursors)):
-        cursors[bucket], below = below, below + cursors[bucket]
+    for index in range(len(cursors)):
+        cursors[index], below = below, below + cursors[index]
     for index in range(len(out)):
         bucket = np.uint16(abs(margins[index]) * scale)
         out[index] = band_by_rank[cursors[bucket]]
@@ -156,7 +156,7 @@ def _protect(
     rounds: Shorts,
     weights: Vectors,
     directions: Shorts,
-    error_max: np.float32,
+    error_max: float,
     band_by_rank: Bytes,
     packed: Bytes,
     bands: Bytes,

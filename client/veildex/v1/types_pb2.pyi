@@ -47,10 +47,12 @@ class Templates(_message.Message):
     def __init__(self, format_id: _Optional[str] = ..., bits: _Optional[bytes] = ..., hints: _Optional[bytes] = ...) -> None: ...
 
 class Groups(_message.Message):
-    __slots__ = ("names",)
+    __slots__ = ("names", "literal")
     NAMES_FIELD_NUMBER: _ClassVar[int]
+    LITERAL_FIELD_NUMBER: _ClassVar[int]
     names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+    literal: bool
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., literal: bool = ...) -> None: ...
 
 class Attributes(_message.Message):
     __slots__ = ("values",)

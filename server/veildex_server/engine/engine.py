@@ -289,11 +289,19 @@ class Engine:
         return subjects.describe(gallery, subject), subjects.enrolment_times(gallery, subject)
 
     def subjects(
-        self, name: str, *, after: str, limit: int, in_groups: Sequence[str] | None, pending: bool
+        self,
+        name: str,
+        *,
+        after: str,
+        limit: int,
+        in_groups: Sequence[str] | None,
+        checks_spelling: bool,
+        pending: bool,
     ) -> list[str]:
         gallery = _present(self._store.state, name)
         limits.within("limit", limit, 1, limits.PAGE_SUBJECTS_MAX)
-        groups.require_spelt_right(gallery, in_groups or ())
+        if in_groups and checks_spelling:
+            groups.require_spelt_right(gallery, in_groups)
         return subjects.page(gallery, after, limit, in_groups, pending)
 
     def update_subject(self, name: str, subject: str, details: Details, request: WriteIdentity) -> Effect:

@@ -151,6 +151,8 @@ def enrol(draft: Draft, name: str, format: TemplateFormat, rows: StoredRows, opt
     draft.mutate(gallery, kill=kill, add=add, subjects=subjects.entries - int(np.count_nonzero(known)))
 
     effect = _effect(rows, ids, going, settled)
+    if options.from_templates:  # It is known which succeeds which.
+        effect.succeeded, effect.successors = rows.enrolments, ids
     effect.renewing = options.mode == Mode.RENEW
     if options.mode == Mode.REPLACE and format.per_subject:  # That is how a subject's secret is revoked.
         effect.deleted = effect.succeeded

@@ -28,7 +28,7 @@ def is_due(gallery: Gallery) -> bool:
     return gallery.next_expiry != math.inf and gallery.next_expiry <= time.time()
 
 
-def _expired(gallery: Gallery) -> Texts:
+def expired_subjects(gallery: Gallery) -> Texts:
     now, columns = time.time(), [Texts.of([])]
     for _, segment in gallery.segments():
         if segment.next_expiry <= now:
@@ -42,7 +42,7 @@ def present(gallery: Gallery) -> Gallery:
         return gallery
     latest: Gallery = gallery.memo.get("present", gallery)
     if is_due(latest):
-        expired = _expired(latest)
+        expired = expired_subjects(latest)
         latest = replace(latest.without(latest.find(expired)), subjects=latest.subjects - expired.entries)
         gallery.memo["present"] = latest
     return latest
@@ -52,4 +52,4 @@ def delete_expired(draft: Draft, name: str) -> Effect | None:
     gallery = draft.state.galleries.get(name)
     if gallery is None or not is_due(gallery):
         return None
-    return subjects.delete(draft, name, _expired(gallery), missing_ok=False)
+    return subjects.delete(draft, name, expired_subjects(gallery), missing_ok=False)

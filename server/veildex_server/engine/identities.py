@@ -94,6 +94,12 @@ class _Edit:
             brought = brought._replace(aliases=_union(brought.aliases, [gone]))
         self.details[into] = joined(self.details.get(into, Details()), brought)
         self._went_to[gone] = into
+        self._require_room(into)
+
+    def _require_room(self, id: str) -> None:
+        aliases = self.details[id].aliases or ()
+        limits.within(f"the aliases of {id!r}", len(aliases), 0, limits.SUBJECT_ALIASES_MAX)
+        limits.within(f"the marks on {id!r}", len(self._marks_of(id)), 0, limits.SUBJECT_MARKS_MAX)
 
     def _marks_of(self, id: str) -> Sequence[str]:
         return self.details[id].distinct_from or () if id in self.details else ()
@@ -126,6 +132,7 @@ class _Edit:
             return False
         marks = _union(self._marks_of(holder), [other])
         self.details[holder] = self.details[holder]._replace(distinct_from=marks)
+        self._require_room(holder)
         return True
 
     def _enrolments_by_subject(self) -> dict[str, list[int]]:
@@ -137,9 +144,6 @@ class _Edit:
     def changes(self) -> dict[str, Identity]:
         for id, enrolments in self._enrolments_by_subject().items():
             subjects.require_room(id, len(enrolments))
-            details = self.details[id]
-            limits.within(f"the aliases of {id!r}", len(details.aliases or ()), 0, limits.SUBJECT_ALIASES_MAX)
-            limits.within(f"the marks on {id!r}", len(self._marks_of(id)), 0, limits.SUBJECT_MARKS_MAX)
         after = {id: Identity(self.now(id), self.details[self.now(id)]) for id in self.before}
         grown = set(self._went_to.values())
         return {id: new for id, new in after.items() if new != (id, self.before[id].details) or id in grown}
@@ -178,7 +182,7 @@ def weigh(gallery: Gallery, same: Sequence[Pair], different: Sequence[Pair]) -> 
     edit.carry_marks_over()
     marked = sum(edit.mark(*pair) for pair in different)
     effect = edit.effect()
-    effect.answer = np.array([merged, marked])
+    effect.answer, effect.is_counts = np.array([merged, marked]), True
     return Verdicts(edit.changes(), effect, applicants)
 
 

@@ -67,7 +67,7 @@ def _interpret(gallery: Gallery, query: Query) -> tuple[Question, Thresholds | N
     if not 0 < recall <= 1:
         raise InvalidInputError(f"recall must be above 0 and at most 1, such as 0.99; received {recall}")
     strategy, max_bins = _strategy_and_bins(gallery, query)
-    if query.groups is not None:
+    if query.groups is not None and query.checks_spelling:
         groups.require_spelt_right(gallery, query.groups)
     keep = k + 1 if query.decides else k  # One subject more shows whether a decision's list is cut short.
     return Question(

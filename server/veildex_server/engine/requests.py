@@ -62,7 +62,7 @@ def _encode(effect: Effect) -> bytes:
     answer = _pack(effect.answer)
     sized_answer = len(answer).to_bytes(_SIZE_BYTES, "little") + answer
     ids = {name: each for name in _KEPT_IDS if (each := getattr(effect, name)) is not None and len(each)}
-    only_adds = ids.keys() == {"about"} and len(effect.answer)
+    only_adds = ids.keys() == {"about"} and len(effect.answer) and not effect.is_counts
     if only_adds or any(len(each) > _KEPT_IDS_MAX for each in ids.values()):
         return sized_answer
     kept = {name: getattr(effect, name) for name in _KEPT_VALUES}

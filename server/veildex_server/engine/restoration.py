@@ -11,9 +11,10 @@ import numpy as np
 
 from veildex import results
 from veildex.errors import FolderError
-from veildex_server.engine import editing, subjects
+from veildex_server.engine import editing, expiry, subjects
 from veildex_server.engine.values import Details
 from veildex_server.storage import backup, disk
+from veildex_server.storage.details import NEVER
 from veildex_server.storage.draft import Draft
 from veildex_server.storage.state import Gallery, Selection
 from veildex_server.storage.store import Store
@@ -73,14 +74,21 @@ def _repeat(draft: Draft, gallery: Gallery, later: LaterChanges) -> results.Rest
     for is_suspended, concerned in ((True, suspended), (False, resumed)):
         for subject in concerned:
             subjects.update(draft, name, subject, Details(suspended=is_suspended))
+    # An expiry that has passed may have been put off since, so whoever has changed is not erased for it.
+    changed = _holders(gallery, later.changed)
+    expired = set(expiry.expired_subjects(draft.state.gallery(name)).table())
+    spared = expired.intersection(changed)
+    for subject in spared:
+        subjects.update(draft, name, subject, Details(suspended=True, expires_at=NEVER))
+    subjects.delete(draft, name, editing.ranked(expired - spared), missing_ok=False)
     return results.RestoredGallery(
         name,
-        gallery.subjects,
+        draft.state.gallery(name).subjects,
         gallery.thresholds[-1],
-        deleted=deleted,
-        suspended=suspended,
-        resumed=resumed,
-        changed=_holders(gallery, later.changed),
+        deleted=sorted({*deleted, *(expired - spared)}),
+        suspended=sorted(spared.union(suspended)),
+        resumed=sorted(set(resumed) - expired),
+        changed=changed,
         renewed=later.renewed,
         later_threshold=later.threshold,
     )

@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from veildex import results
 from veildex.errors import UnsafeChangeError
 from veildex_server.engine import editing, enrolment, expiry, labels, settling, subjects
+from veildex_server.engine.first_people import FORCE
 from veildex_server.engine.settling import Mask, Settled
-from veildex_server.engine.staging import StagedRoster
+from veildex_server.engine.staging import UNSET, StagedRoster
 from veildex_server.engine.values import (
     NO_IDS,
     CallerCheck,
@@ -46,24 +48,39 @@ def _ranked_part(rows: StoredRows, chosen: Mask) -> StoredRows:
     return part.with_subjects(part.subjects.canonical())
 
 
+def _among(ids: Texts, rows: NDArray[Any]) -> Mask:
+    """For each entry, whether one of these rows has it."""
+    is_there = np.zeros(ids.entries, bool)
+    is_there[ids.codes[rows]] = True
+    return is_there
+
+
 def _unexpired(rows: StoredRows, now: float) -> StoredRows:
     """A roster may go on listing visitors whose time is up."""
     if "expires_at" not in rows.columns:
         return rows
-    has_expired = np.zeros(rows.subjects.entries, bool)
-    has_expired[rows.subjects.codes[settling.expiries(rows) <= now]] = True
-    return _ranked_part(rows, ~has_expired[rows.subjects.codes]) if has_expired.any() else rows
+    has_expired = settling.expiries(rows) <= now
+    if not has_expired.any():
+        return rows
+    # Somebody who has come back has a later row. Otherwise a row that gives no expiry shares the others'.
+    goes_on = _among(rows.subjects, ~has_expired & ~rows.columns["expires_at"].containing(UNSET))
+    is_over = _among(rows.subjects, has_expired) & ~goes_on
+    return _ranked_part(rows, ~has_expired & ~is_over[rows.subjects.codes])
 
 
-def _has_other_templates(given: StoredRows, stored: Sequence[Selection], newest: int) -> Mask:
-    """For each owner, whether the given templates are not just those that are stored."""
-    differs = np.zeros(given.subjects.entries, bool)
+def _as_a_spreadsheet_leaves_it(id: str) -> str:
+    return id.strip().casefold().removesuffix(".0").lstrip("0")
+
+
+def _compare_templates(given: StoredRows, stored: Sequence[Selection], newest: int) -> tuple[Mask, Mask]:
+    """For each owner: whether a given template is not stored, and whether a stored one is not given."""
+    gains, loses = np.zeros((2, given.subjects.entries), bool)
     for each in stored:
-        differs[each.owners] |= each.collection != newest
+        loses[each.owners] |= each.collection != newest
     stored = [each for each in stored if each.collection == newest]
     by_owner = given.subjects.order()
     owners_in_order = given.subjects.codes[by_owner].astype(np.int64)
-    for first in range(0, len(differs), _COMPARED_OWNERS):
+    for first in range(0, len(gains), _COMPARED_OWNERS):
         bounds = first, first + _COMPARED_OWNERS
         rows = by_owner[slice(*owners_in_order.searchsorted(bounds))]
         if not len(rows):
@@ -74,8 +91,8 @@ def _has_other_templates(given: StoredRows, stored: Sequence[Selection], newest:
         copies = first_copies(held_words, given.words(rows), (owners - first).astype(np.uint32))
         is_held, is_given = np.zeros((2, len(copies)), bool)
         is_held[copies[: len(held_words)]] = is_given[copies[len(held_words) :]] = True
-        differs[owners[(is_held != is_given)[copies]]] = True
-    return differs
+        gains[owners[~is_held[copies]]] = loses[owners[~is_given[copies]]] = True
+    return gains, loses
 
 
 def _unlisted(gallery: Gallery, listed: Sequence[Selection]) -> list[Selection]:
@@ -98,19 +115,25 @@ class _Difference:
 
     def __init__(self, gallery: Gallery, roster: StoredRows, now: float) -> None:
         self.gallery = gallery
-        rows = settling.without_aliases(gallery, _unexpired(roster, now), is_roster=True)
+        rows = _unexpired(roster, now)
         assert rows.positions is not None
+        with_templates = np.flatnonzero(rows.positions != StagedRoster.NO_TEMPLATE)
+        id_has_templates = _among(rows.subjects, with_templates)[rows.subjects.codes]
+        rows = settling.without_aliases(gallery, rows, is_roster=True)
         self._listed, self._stored = rows.subjects, gallery.find(rows.subjects)
         self._settled = Settled(rows, self._stored)
-        given = rows.take(np.flatnonzero(rows.positions != StagedRoster.NO_TEMPLATE))
+        given = rows.take(with_templates)
         self._given = self._settled.applied_to(given, given.subjects.codes)
 
-        known = subjects.known_among(self._listed, self._stored)
-        has_templates = np.zeros_like(known)
-        has_templates[given.subjects.codes] = True
-        differs = _has_other_templates(given, self._stored, len(gallery.collections) - 1)
+        known, has_templates = (
+            subjects.known_among(self._listed, self._stored),
+            _among(self._listed, with_templates),
+        )
+        # Of a merged subject, one id may bring templates while another keeps its own.
+        self._keeps_templates = _among(self._listed, ~id_has_templates)
+        gains, loses = _compare_templates(given, self._stored, len(gallery.collections) - 1)
         self.added, self.missing = ~known & has_templates, ~known & ~has_templates
-        self.replaced = known & has_templates & differs
+        self.replaced = known & (gains | (loses & ~self._keeps_templates))
         self.updated = known & ~self.replaced & self._settled.changed
         self._leaving = _unlisted(gallery, self._stored)
         ids = (each.segment.rows.subjects.take(each.positions).pruned() for each in self._leaving)
@@ -121,6 +144,18 @@ class _Difference:
 
     def ids_of(self, owners: Mask) -> Texts:
         return self._listed.recoded(np.flatnonzero(owners)).pruned()
+
+    def require_ids_intact(self) -> None:
+        """Whoever is listed by a mangled id and with no template would be deleted for good."""
+        if not (self.leavers.entries and self.missing.any()):
+            return
+        leavers = {_as_a_spreadsheet_leaves_it(id): id for id in self.leavers.table()}
+        for id in self.ids_of(self.missing).table():
+            if leaver := leavers.get(_as_a_spreadsheet_leaves_it(id)):
+                raise UnsafeChangeError(
+                    f"the roster lists {id!r}, who is not enrolled, and would remove {leaver!r}; a "
+                    f"spreadsheet may have changed the ids. Nothing was changed. {FORCE}"
+                )
 
     def likely_renames(self, check_caller: CallerCheck) -> dict[str, _Rename]:
         """By joiner: the nearest leaver who matches, or a suspended one if any does."""
@@ -143,11 +178,13 @@ class _Difference:
                 rows = some[pairs.rows]
                 ranks = (~suspended[rows]).astype(np.int64) << 48 | pairs.distances << 32 | rows
                 np.minimum.at(best, joiners.subjects.codes[pairs.probes], ranks)
-        return {
+        renames = {
             joiners.subjects.entry(owner): _Rename(leavers.subjects[rank & 0xFFFFFFFF], not rank >> 48)
             for owner, rank in enumerate(best.tolist())
             if rank != _NO_MATCH
         }
+        marked = editing.marked(self.gallery, renames)
+        return {joiner: each for joiner, each in renames.items() if each.leaver not in marked[joiner]}
 
     def apply(self, draft: Draft, renames: dict[str, _Rename], force: bool) -> Effect:
         """The draft has the very gallery that was compared. The answer is the counts."""
@@ -156,10 +193,18 @@ class _Difference:
         if self.updated.any():
             rewritten = [(each.collection, settled.applied_to(each.rows, each.owners)) for each in updating]
             draft.mutate(self.gallery, kill=updating, add=rewritten)
-        effect = Effect()
-        if (enrolling := self.added | self.replaced).any():
-            options = EnrolOptions(Mode.REPLACE, force=force)
-            effect = enrolment.enrol(draft, name, format, self.rows_of(enrolling), options)
+
+        def enrol(owners: Mask, mode: Mode) -> Effect:
+            options = EnrolOptions(mode, force=force)
+            return (
+                enrolment.enrol(draft, name, format, self.rows_of(owners), options)
+                if owners.any()
+                else Effect()
+            )
+
+        enrolling = self.added | self.replaced
+        gained = enrol(enrolling & self._keeps_templates, Mode.ADD).answer
+        effect = enrol(enrolling & ~self._keeps_templates, Mode.REPLACE)
         deleted = subjects.enrolments_of(self._leaving)
         if len(deleted):
             subjects.delete(draft, name, self.leavers, missing_ok=False)
@@ -171,11 +216,12 @@ class _Difference:
         }
         editing.rewrite(draft, name, changes)
 
-        effect.about = np.concatenate((effect.answer, subjects.enrolments_of(updating), deleted))
+        effect.about = np.concatenate((effect.answer, gained, subjects.enrolments_of(updating), deleted))
         effect.deleted = deleted if effect.deleted is None else np.concatenate((effect.deleted, deleted))
         effect.suspended = settled.earlier_enrolments("suspended")
         effect.regrouped = settled.earlier_enrolments("groups", "expires_at")
         effect.answer = np.array([ids.entries for ids in self.by_kind().values()])
+        effect.is_counts = True
         return effect
 
     def by_kind(self) -> dict[str, Texts]:
@@ -211,6 +257,8 @@ class Sync:
                 f"{gallery.name!r}, such as {difference.leavers.entry(0)!r}, and the limit is {allowed:,}; "
                 f"nothing was changed. If the roster is whole, give max_removed or --max-removed {removed}"
             )
+        if not self._options.force:
+            difference.require_ids_intact()
         self._renames = difference.likely_renames(check_caller)
         return difference
 

@@ -133,8 +133,10 @@ def delete(draft: Draft, name: str, subjects: Texts, missing_ok: bool) -> Effect
     gallery = draft.state.gallery(name)
     found = gallery.find(subjects)
     known = known_among(subjects, found)
-    if not missing_ok:
-        require_all_known(gallery, subjects, known)
+    accounted_for = known | missing_ok
+    for rows in gallery.mentioning("aliases", subjects):  # Passing over one would leave its face enrolled.
+        accounted_for[rows.owners] = np.isin(rows.enrolments, enrolments_of(found))
+    require_all_known(gallery, subjects, accounted_for)
     draft.mutate(gallery, kill=found, subjects=-int(known.sum()))
     editing.forget(draft, name, subjects)
     deleted = enrolments_of(found)

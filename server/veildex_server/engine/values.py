@@ -80,6 +80,7 @@ class Query(NamedTuple):
     strategy: str = ""
     max_bins: int | None = None
     groups: tuple[str, ...] | None = None
+    checks_spelling: bool = True  # of the groups
 
 
 class Answers(NamedTuple):
@@ -118,6 +119,7 @@ class Effect:
 
     # What the caller is told.
     answer: Ints = field(default_factory=lambda: NO_IDS)
+    is_counts: bool = False  # The answer is counts, and not enrolment ids.
     repeated: bool = False
     made_at: float | None = None  # in Unix seconds, rising in the order of the commits
     renewing: bool = False  # It swapped templates of the old format for the new.

@@ -90,6 +90,7 @@ def confine(message: Any, groups: frozenset[str]) -> None:
         raise PermissionDeniedError("a token that is limited to groups may not search by a stored enrolment")
     if not message.HasField("groups"):
         message.groups.names.extend(groups)
+    message.groups.literal = True  # Or the error would name a group beyond them.
     for name in message.groups.names:
         if names.normal(name) not in groups:
             raise PermissionDeniedError(f"the token may not use a group named {name[:200]!r}")

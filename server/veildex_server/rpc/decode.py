@@ -69,5 +69,5 @@ def query(message: types_pb2.Query, decides: bool) -> Query:
         message.recall if has("recall") else None,
         message.strategy,
         message.max_bins if has("max_bins") else None,
-        group_filter(message) if has("groups") else None,
+        *((group_filter(message), not message.groups.literal) if has("groups") else ()),
     )

@@ -189,6 +189,7 @@ class Service:
             after=request.after and names.subject(request.after),
             limit=request.limit if request.HasField("limit") else limits.PAGE_SUBJECTS_MAX,
             in_groups=decode.group_filter(request),
+            checks_spelling=not request.groups.literal,
             pending=request.pending_renewal,
         )
         return pb.ListSubjectsResponse(subjects=page)

@@ -106,7 +106,10 @@ def dedupe(
             output.counted(findings.group_count, "group"),
         )
         output.say(f"Wrote {pairs} within distance {done.radius}, in {groups}, to {out}.")
-        output.say(f"To compare only what is enrolled after this run, give --since {done.last_enrolment}.")
+        if options.since >= done.last_enrolment > 0:
+            output.say(f"Nothing was compared: the latest enrolment id is {done.last_enrolment}.")
+        elif findings.pair_count != options.max_pairs:  # Or a later run would hide the pairs that were cut.
+            output.say(f"To compare only what is enrolled after this, give --since {done.last_enrolment}.")
         if findings.hub_count:
             hubs = output.counted(findings.hub_count, "template")
             output.say(f"To review, for matching over {options.hub_subjects} subjects: {hubs}.")

@@ -145,7 +145,7 @@ def _print(changes: RosterChanges, printer: Printer) -> None:
     if former_ids:
         say(
             f"{counted(len(former_ids), 'joiner')} with a leaver's face. To keep a person's history, run "
-            "`veildex subject rename` before the sync."
+            "`veildex subject rename` before the sync. Where the leaver was suspended, so is the joiner."
         )
     if missing := changes.counts["missing"]:
         say(f"Missing: {counted(missing, 'subject')} on the roster, with no face there or in the gallery.")

@@ -101,7 +101,7 @@ def _checked(galleries: Sequence[Gallery], options: Options) -> tuple[TemplateFo
         )
     threshold = limits.within("threshold", threshold, 0, format.symbols)
     templates, last_enrolment = sum(info.templates for info in infos), max(i.last_enrolment for i in infos)
-    return format, threshold, templates, max(last_enrolment, options.since)
+    return format, threshold, templates, last_enrolment
 
 
 def _pair_count(left: Export, right: Export) -> int:
