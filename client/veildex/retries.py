@@ -64,7 +64,7 @@ class ConnectionFailedError(CallInterruptedError):
 
 
 class CallRefusedError(CallInterruptedError):
-    """One of several members answered that it cannot serve now. A write may still have been committed."""
+    """The server answered that it cannot serve now. A write may still have been committed."""
 
 
 class CallDroppedError(OverloadedError):

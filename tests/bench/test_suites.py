@@ -165,7 +165,7 @@ def test_sweep_has_a_case_for_each_everyday_command():
 
     swept = {case.name.partition(",")[0] for case in commands.ALONE + commands.REMOTE}
     everyday = {name for name in names(veildex) if not name.startswith("cluster ")}
-    assert everyday - swept == {"bench", "dedupe", "demo", "evaluate", "serve"}
+    assert everyday - swept == {"bench", "dedupe", "demo", "evaluate", "gateway", "serve"}
 
 
 def test_a_bad_pattern_is_refused():

@@ -380,7 +380,13 @@ class Workload:
         for subject, own in zip(listed, groups, strict=True):
             model.change(subject, **({} if own is None else {"groups": own}))
         roster = [veildex.Rows([*given.values()], templates(given, key)), veildex.Listed(listed, groups)]
-        return lambda gallery: gallery.sync_batches(roster, force=True)
+
+        def change(gallery):
+            gallery.sync_batches(roster, force=True)
+            for bits in given.keys() - kept:
+                self.ids[bits] = max(gallery.subject(given[bits]).enrolments)
+
+        return change
 
     def _renew_from_templates(self, model):
         if len(model.keys) > 1 and (subjects := self._some(model.holders(model.keys[0]), 30)):

@@ -3,9 +3,11 @@
 import itertools
 import os
 import random
+import re
 import shutil
 import time
 from dataclasses import replace
+from itertools import product
 
 import lmdb
 import pytest
@@ -350,3 +352,19 @@ def test_damaged_strangers_are_named(folder, random):
         gallery.calibrate(random_templates(random, 400, format_of("key")), fpir=0.01, keep_strangers=True)
         flip(path := next(folder.glob("*.strangers")), 100)
         assert db.check() == [f"gallery 'a': {path.name} fails its checksum"]
+
+
+@pytest.mark.parametrize("key", [b"ga", b"gb"])
+def test_dropping_a_gallery_whose_record_has_a_wrong_size_harms_no_other(folder, workload, key):
+    """LMDB would close the gap by the sizes in the record's header, and so cut into its neighbours."""
+    data = (folder / "catalog.lmdb").read_bytes()
+    headers = [found.start() - 8 for found in re.finditer(b"(?<=\x02\x00)" + key, data)]
+    for copy, (byte, bit) in zip(copies(folder, 6), product((0, 6), range(3)), strict=True):
+        for header in headers:
+            flip(copy / "catalog.lmdb", header + byte, bit)
+        try:
+            db = veildex.open(copy)
+        except veildex.DamageError:  # Even its pages do not add up.
+            continue
+        with db:
+            assert_refused_by_name(db, workload)

@@ -7,6 +7,7 @@ import hashlib
 import shutil
 import sys
 import tempfile
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from veildex_server.storage import blocks, manifest, tails
 STORED = Path(__file__).parent / "stored"
 KEY = veildex.Key(hashlib.sha256(b"a key for tests, and for nothing else").digest())
 PEOPLE, DELETED, RENEWED, THRESHOLD = 40, {3, 38}, {5, 6}, 20
+EXPIRY = datetime(2200, 1, 1, tzinfo=UTC)
 
 
 def protectors(key):
@@ -56,6 +58,23 @@ def make(target):
         db._transport.engine._store._trim_tails()
         shutil.copytree(folder, target / "folder", ignore=shutil.ignore_patterns("reserve", "audit-*"))
     make_calibrated(target, keep_strangers=True)
+    make_adjudicated(target)
+
+
+def make_adjudicated(target):
+    """An alias, marks and an expiry, after a renewal from templates."""
+    old, new = protectors(KEY)
+    with tempfile.TemporaryDirectory() as folder:
+        with veildex.open(folder) as db:
+            register = db.create_gallery("register", old.format, threshold=THRESHOLD)
+            enrolments = register.enrol(list("aébc"), old.protect(faces(range(4))))
+            register.adjudicate(same=[("a", "é")], different=[("a", "b"), ("c", "applicant")])
+            register.update("c", expires_at=EXPIRY)
+            register.begin_renewal(new.format)
+            register.renew(list("aabc"), new.protect(faces(range(4))), from_enrolments=enrolments)
+            register.finish_renewal()
+            db.backup(target / "adjudicated.backup")
+        shutil.copytree(folder, target / "adjudicated", ignore=shutil.ignore_patterns("reserve", "audit-*"))
 
 
 def make_calibrated(target, **options):
@@ -132,6 +151,41 @@ def test_a_stored_calibration_and_request_id_still_hold(tmp_path, folder, monkey
                 assert "leaver" not in door.subjects()
             door.enrol(map(str, range(300)), old.protect(faces(range(300, 600))))
             assert door.info().threshold < before.threshold and db.check() == []
+
+
+@pytest.mark.parametrize("version", range(2, manifest.FORMAT_VERSION + 1))
+def test_stored_verdicts_and_expiries_still_hold(tmp_path, folder, version):
+    veildex.restore(STORED / str(version) / "adjudicated.backup", tmp_path / "restored")
+    for path in (tmp_path / "restored", shutil.copytree(STORED / str(version) / "adjudicated", folder)):
+        with veildex.open(path) as db:
+            register = db.gallery("register")
+            assert register.subject("a") == veildex.Subject("a", [5, 6], [], {}, False, None, ["é"], ["b"])
+            assert register.subject("c") == veildex.Subject(
+                "c", [8], [], {}, False, EXPIRY, [], ["applicant"]
+            )
+            assert all(register.export_subject("a").enrolled_at.values())
+            assert register.info().renewals_from_templates == 1 and db.check() == []
+
+
+def test_format_1_survives_a_crash_at_any_step_of_its_first_writes(
+    tmp_path, folder, no_background, monkeypatch
+):
+    def crash(failpoint):
+        crashes.append(shutil.copytree(folder, tmp_path / f"crash{len(crashes)}"))
+
+    crashes = []
+    with monkeypatch.context() as patch:
+        patch.setattr(harness.disk, "failpoint", crash)
+        with veildex.open(shutil.copytree(STORED / "1" / "folder", folder)) as db:
+            db.gallery("staff").adjudicate(same=[("é1", "alias")], different=[("é1", "é2")])
+            assert db.gallery("staff").export_subject("é1").enrolled_at == {2: None}
+    verdicts = set()
+    for path in crashes:
+        with veildex.open(path) as db:
+            subject = db.gallery("staff").subject("é1")
+            verdicts.add((*subject.aliases, *subject.distinct_from))
+            assert db.gallery("staff").info().templates == PEOPLE - len(DELETED) and db.check() == []
+    assert verdicts == {(), ("alias", "é2")}
 
 
 def test_the_documented_format_is_enough_to_read_the_rows():

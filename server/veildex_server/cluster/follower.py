@@ -10,6 +10,7 @@ from typing import Any
 
 import grpc
 
+from veildex import wire
 from veildex.errors import DamageError, UnavailableError
 from veildex.v1 import replication_pb2 as pb
 from veildex_server.cluster.links import PULSE_S, for_log
@@ -17,7 +18,7 @@ from veildex_server.cluster.peers import Peers
 from veildex_server.cluster.registry import ClusterView
 from veildex_server.engine.replica import Append, Position, ReplicaEngine, Shipment
 
-_SERVICE = f"/{pb.DESCRIPTOR.services_by_name['ReplicationService'].full_name}"
+_METHODS = pb.DESCRIPTOR.services_by_name["ReplicationService"].methods_by_name
 _SIDE_THREADS = 8  # for one shared file, and a wait for each purge
 _READERS_POLL_S = 0.1
 
@@ -36,7 +37,9 @@ class Follower:
         """Returns why it ended, once nothing of this leader's is being done any more."""
         with self._peers.channel(self._address) as self._channel, ThreadPoolExecutor(_SIDE_THREADS) as aside:
             follow = self._channel.stream_stream(
-                f"{_SERVICE}/Follow", pb.FollowRequest.SerializeToString, pb.FollowResponse.FromString
+                wire.path(_METHODS["Follow"]),
+                pb.FollowRequest.SerializeToString,
+                pb.FollowResponse.FromString,
             )
             try:
                 for order in self._answers(follow, self._requests()):
@@ -124,7 +127,7 @@ class Follower:
 
     def _fetch(self, name: str, start: int, end: int) -> Iterator[bytes]:
         fetch = self._channel.unary_stream(
-            f"{_SERVICE}/Fetch", pb.FetchRequest.SerializeToString, pb.FetchResponse.FromString
+            wire.path(_METHODS["Fetch"]), pb.FetchRequest.SerializeToString, pb.FetchResponse.FromString
         )
         with closing(self._answers(fetch, pb.FetchRequest(file=name, start=start, end=end))) as pieces:
             for piece in pieces:

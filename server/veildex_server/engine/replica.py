@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from veildex.errors import DamageError, FolderError, UnavailableError
 from veildex_server.engine.engine import Engine
+from veildex_server.storage.disk import HUGE_PAGE_BYTES
 from veildex_server.storage.draft import Append, Draft
 from veildex_server.storage.replica import Identity, ReplicaStore
 from veildex_server.storage.shipments import Committer, Fetch, Proposal, Shipment
@@ -18,7 +19,6 @@ from veildex_server.storage.store import TOKENS_FILE_NAME
 __all__ = [
     "TOKENS_FILE_NAME",
     "Append",
-    "Fetch",
     "Identity",
     "Position",
     "Proposal",
@@ -29,7 +29,6 @@ __all__ = [
 ]
 
 T = TypeVar("T")
-_PIECE_BYTES = 1 << 21  # Written a whole huge page at a time, a file is cached and mapped in such pages.
 
 
 class Position(NamedTuple):
@@ -144,7 +143,7 @@ class ReplicaEngine(Engine):
 
     def read_file(self, name: str, start: int, end: int) -> Iterator[bytes]:
         try:
-            yield from self._store.read_file(name, start, end, _PIECE_BYTES)
+            yield from self._store.read_file(name, start, end, HUGE_PAGE_BYTES)
         except DamageError:
             galleries = self._store.state.galleries.values()
             if not any(file.file_name == name for gallery in galleries for file in gallery.files()):

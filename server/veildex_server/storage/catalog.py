@@ -80,6 +80,10 @@ class Catalog:
         with self._lmdb.begin() as transaction:
             return transaction.get(key)
 
+    def is_damaged(self, key: bytes) -> bool:
+        stored = self.get(key)
+        return stored is not None and sealed(key, stored[_CHECKSUM_BYTES:]) != stored
+
     def scan(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
         """Keys, and their values as stored."""
         with self._lmdb.begin() as transaction:

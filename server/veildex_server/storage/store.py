@@ -295,6 +295,10 @@ class Store:
             disk.sync(self.folder)
 
     def _write_catalog(self, changes: Changes) -> None:
+        # LMDB takes a record out by the sizes in its header. If those have rotted, it cuts into the next.
+        if not self._is_whole() and any(map(self._catalog.is_damaged, changes)):
+            self._catalog.rewrite(lambda key, stored: True, {})
+            self._use_fresh_catalog()
         disk.failpoint("commit.before_catalog")
         self._catalog.commit(changes)
         disk.failpoint("commit.after_catalog")
@@ -382,8 +386,11 @@ class Store:
             self._trim_tails()
         meta = manifest.meta(state, self.last_commit, self.stamp)
         self._minding_reserve(lambda: self._catalog.rewrite(keep, {keys.META: meta}), adds_rows=False)
+        self._use_fresh_catalog()
+        self.state = state
+
+    def _use_fresh_catalog(self) -> None:
         with self._uncertain():  # A commit to the new file would be lost if its name were.
             self._catalog.reopen()
             disk.failpoint("catalog.before_folder_sync")
             disk.sync(self.folder)
-        self.state = state

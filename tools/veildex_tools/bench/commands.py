@@ -40,6 +40,19 @@ def _renew(s: Scene) -> list[Any]:
     return ["renew", name, *_file(s, embeddings, subjects), "--new-key", _key(s, s.work.key.derive("next"))]
 
 
+def _sync(s: Scene) -> list[Any]:
+    """The first person leaves."""
+    name, embeddings = s.gallery_name(made=True), s.embeddings(min(s.work.size, _FILE_ROWS_MAX))
+    subjects = s.work.subjects(slice(len(embeddings)))
+    s.admin_db.gallery(name).enrol(subjects, s.work.protector.protect(embeddings))
+    return ["sync", name, *_file(s, embeddings[1:], subjects[1:]), "--yes"]
+
+
+def _adjudicate(s: Scene) -> list[Any]:
+    (path := s.path()).write_text(f"subject_a,subject_b,verdict\n{s.spare()[0]},{s.spare()[0]},same\n")
+    return ["adjudicate", "bench", path, "--yes"]
+
+
 def _restore(s: Scene) -> list[Any]:
     s.admin_db.backup(backup := s.path())
     return ["restore", backup, "--data", s.path()]
@@ -75,6 +88,10 @@ REMOTE = EMBEDDED + _cases(
     ),
     ("enrol, up to 50,000", "projections", lambda s: ["enrol", s.gallery_name(made=True), *_bulk(s)]),
     ("renew, up to 50,000", "projections", _renew),
+    ("sync, up to 50,000", "projections", _sync),
+    ("adjudicate", "sync", _adjudicate),
+    ("subject export", "", lambda s: ["subject", "export", "bench", s.someone()]),
+    ("subject rename", "sync", lambda s: ["subject", "rename", "bench", s.spare()[0], "--to", s.name()]),
     (
         "create",
         "sync",
