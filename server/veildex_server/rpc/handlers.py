@@ -8,7 +8,7 @@ import asyncio
 import logging
 import traceback
 from collections.abc import Awaitable, Callable, Generator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -92,8 +92,9 @@ class Handlers:
 
     async def _unary(self, call: ServerCall, serve: Serve) -> bytes:
         request = await self._first_request(call)
+        work = partial(serve, request, call.caller)
         try:
-            response = await self._in_queue(call, partial(serve, request, call.caller))
+            response = work() if call.method.policy.queue is Queue.NONE else await self._in_queue(call, work)
         except SubjectNotFoundError:
             if not call.view.unknown_subject:
                 raise
@@ -102,8 +103,17 @@ class Handlers:
 
     async def _download(self, call: ServerCall, serve: Serve) -> None:
         with closing(serve(await self._first_request(call), call.caller)) as responses:
-            while (response := await self._in_queue(call, partial(next, responses, None))) is not None:
-                await call.connection.write(self._guard.show(call, response), paced=True)
+            coming = self._in_queue(call, partial(next, responses, None))
+            while (response := await coming) is not None:
+                coming = self._in_queue(
+                    call, partial(next, responses, None)
+                )  # It is made as this one is sent.
+                try:
+                    await call.connection.write(self._guard.show(call, response), paced=True)
+                except BaseException:
+                    with suppress(Exception):  # The generator cannot be closed while a thread is in it.
+                        await coming
+                    raise
 
     async def _upload(self, call: ServerCall, serve: Serve) -> bytes:
         request = await self._first_request(call)
@@ -149,7 +159,7 @@ class Handlers:
                 await self._search_with_others(call, request, response.results.add())
                 await call.connection.write(self._guard.show(call, response))
             else:
-                await self._search_alone(call, serve(request, call.caller), has_begun and call.probes > 1)
+                await self._search_alone(call, request, serve, has_begun and call.probes > 1)
             self._guard.account(call, "OK")
             has_begun = True
             request = response = None  # An idle stream keeps no probe.
@@ -176,13 +186,14 @@ class Handlers:
             raise InvalidInputError(f"{call.method.name} needs a message, and received none")
         return request
 
-    async def _in_queue(self, call: ServerCall, work: Callable[[], T]) -> T:
+    def _in_queue(self, call: ServerCall, work: Callable[[], T]) -> Awaitable[T]:
+        """The work begins at once."""
+
         def unless_abandoned() -> T:
             call.check()
             return work()
 
-        queue = call.method.policy.queue
-        return work() if queue is Queue.NONE else await self._lanes[queue].run(unless_abandoned, call.abandon)
+        return self._lanes[call.method.policy.queue].run(unless_abandoned, call.abandon)
 
     def _is_brief(self, call: ServerCall) -> bool:
         bits = self._engine.search_bits(call.gallery or "")
@@ -198,13 +209,18 @@ class Handlers:
         call.check()
         encode.result(result, answer, batch, decides)
 
-    async def _search_alone(self, call: ServerCall, responses: Generator[Any], has_begun: bool) -> None:
+    async def _search_alone(self, call: ServerCall, request: Any, serve: Serve, has_begun: bool) -> None:
         """A batch takes a turn for each response, so that it shares the cores."""
+        query = decode.query(request.query, bool(call.method.policy.decides))
+        responses: Generator[Any] = serve(request, call.caller)
         is_brief, step, unanswered = self._is_brief(call), partial(next, responses, None), call.probes or 1
         with closing(responses):
             while unanswered > 0:
+                kind = query, unanswered
                 response = (
-                    step() if is_brief else await self._searches.run(step, call.abandon, begun=has_begun)
+                    step()
+                    if is_brief
+                    else await self._searches.run(step, call.abandon, begun=has_begun, kind=kind)
                 )
                 if response is None:
                     return

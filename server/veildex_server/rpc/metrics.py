@@ -1,9 +1,12 @@
 """The server's Prometheus metrics. No label or value comes from a subject, a template or a key."""
 
+import asyncio
 import math
 import platform
 import shutil
+import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterator, Sequence
 from importlib.metadata import version
 from itertools import product
@@ -67,10 +70,12 @@ class _Stored(Collector):
 
 
 class _Watched(Collector):
-    def __init__(self) -> None:
+    def __init__(self, before_scrape: Callable[[], None]) -> None:
+        self._before_scrape = before_scrape
         self.readings: list[tuple[str, str, Callable[[], float]]] = []
 
     def collect(self) -> Iterator[Metric]:
+        self._before_scrape()
         for name, meaning, read in self.readings:
             yield (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
                 name, meaning, read()
@@ -96,10 +101,12 @@ class _Series(dict[tuple[str, ...], Any]):
 class Metrics:
     def __init__(self, engine: Engine) -> None:
         self.registry = registry = CollectorRegistry()
-        self._engine, self._watched = engine, _Watched()
+        self._engine, self._watched = engine, _Watched(self.catch_up)
+        self._uncounted: deque[tuple[Any, ...]] = deque()  # each a function, and its arguments
+        self._counting = threading.Lock()
         ProcessCollector(registry=registry)
         registry.register(_Stored(engine))
-        registry.register(self._watched)
+        registry.register(self._watched)  # before the series that it brings up to date
         Info("veildex_build", "What is running.", registry=registry).info(
             {"version": version("veildex"), "python": platform.python_version()}
         )
@@ -135,12 +142,21 @@ class Metrics:
         self._watched.readings.append((f"veildex_{name}", meaning, read))
 
     def forget_dropped(self) -> None:
+        self.catch_up()
         names = set(self._engine.gallery_names())
         for series in (self._penetration, self._comparisons, self._decisions):
             series.keep_galleries(names)
 
     def observe_call(self, method: str, code: str, seconds: float) -> None:
-        self._requests[method, code].observe(seconds)
+        """On the event loop. Counting waits until the answer is on its way, or until a scrape."""
+        self._uncounted.append((self._requests[method, code].observe, seconds))
+        asyncio.get_running_loop().call_soon(self.catch_up)
+
+    def catch_up(self) -> None:
+        with self._counting:
+            while self._uncounted:
+                count, *values = self._uncounted.popleft()
+                count(*values)
 
     def observe_error(self, error: Exception) -> None:
         if reason := _REFUSALS.get(type(error)):
@@ -153,14 +169,20 @@ class Metrics:
         self._jobs[kind, "ok" if succeeded else "failed"].observe(seconds)
 
     def observe_answers(self, query: Query, batch: Answers) -> None:
+        """They are counted with their call."""
+        self._uncounted.append((self._count_answers, query, batch))
+
+    def _count_answers(self, query: Query, batch: Answers) -> None:
         templates = batch.gallery_templates or 1
+        compared, outcomes = defaultdict[str, int](int), defaultdict[str, int](int)
         for answer in batch.answers:
-            labels = query.gallery, answer.strategy
-            self._penetration[labels].observe(answer.compared / templates)
-            self._comparisons[labels].inc(answer.compared)
-            if query.decides:
-                outcome = "ambiguous" if len(answer.hits) > 1 else "match" if answer.hits else "no_match"
-                self._decisions[query.gallery, "identify", outcome].inc()
+            self._penetration[query.gallery, answer.strategy].observe(answer.compared / templates)
+            compared[answer.strategy] += answer.compared
+            outcomes["ambiguous" if len(answer.hits) > 1 else "match" if answer.hits else "no_match"] += 1
+        for strategy, count in compared.items():
+            self._comparisons[query.gallery, strategy].inc(count)
+        for outcome, count in outcomes.items() if query.decides else ():
+            self._decisions[query.gallery, "identify", outcome].inc(count)
 
     def observe_decision(self, gallery: str, kind: str, outcome: str) -> None:
         self._decisions[gallery, kind, outcome].inc()

@@ -22,7 +22,7 @@ T = TypeVar("T")
 _WAIT_S_MAX = 1.0  # Once the first in the queue has waited so long, newcomers are refused.
 _BATCH_PROBES_MAX = 128
 _GATHER_S_MAX, _GATHERED_MAX = 0.003, 16
-_ON_LOOP_S_MAX = 0.001  # A lone search that took less than this last time is made on the event loop,
+_ON_LOOP_S_MAX = 0.004  # A lone search that took less than this last time is made on the event loop,
 _QUIET_S = 0.0003  # unless it follows that one so closely that calls must be waiting.
 _VAIN_WAIT_PAUSE_S = 0.05
 _CROWD_S = 0.006  # Peers who call within so long of each other are calling together.
@@ -140,7 +140,7 @@ class SearchQueue:
         outcome: asyncio.Future[Outcome] = asyncio.Future()
         if self._is_alone_and_quick(kind):
             probes = [_Probe(templates, outcome)]
-            _tell(probes, self._timed_search(kind, query, probes))
+            _tell(probes, self._timed(kind, self._search, query, probes))
             return outcome
         turn = self._gathering.get(kind)
         if turn is None or len(turn.probes) == _BATCH_PROBES_MAX:
@@ -157,13 +157,11 @@ class SearchQueue:
         is_quiet = self._idle_threads == self._threads and time.monotonic() - last.ended_at > _QUIET_S
         return is_quiet and last.kind == kind and last.seconds < _ON_LOOP_S_MAX
 
-    def _timed_search(
-        self, kind: Hashable, query: Query, probes: Sequence[_Probe]
-    ) -> list[Outcome | Exception]:
+    def _timed(self, kind: Hashable, work: Callable[..., T], *arguments: Any) -> T:
         began = time.monotonic()
-        outcomes = self._search(query, probes)
+        result = work(*arguments)
         self._last_search = _Timing(kind, (now := time.monotonic()) - began, now)
-        return outcomes
+        return result
 
     def answer_briefly(self, query: Query, templates: Sequence[Packed], peer: str) -> asyncio.Future[Outcome]:
         """Search for one probe, where that is less work than handing it to a thread.
@@ -189,10 +187,18 @@ class SearchQueue:
             (query, _), probes = gathered.probes.popitem()
             _tell(probes, self._search(query, probes))
 
-    async def run(self, work: Callable[[], T], abandon: Callable[[], None], *, begun: bool) -> T:
-        """Do any other piece of a search. One that has `begun` is not refused."""
+    async def run(
+        self, work: Callable[[], T], abandon: Callable[[], None], *, begun: bool, kind: Hashable = None
+    ) -> T:
+        """Do any other piece of a search. One that has `begun` is not refused.
+
+        Pieces of one `kind`, if that is given, take about as long as each other.
+        """
         if not begun:
             self.require_room()
+        work = partial(self._timed, kind, work)
+        if kind and self._is_alone_and_quick(kind):
+            return work()
         granted = Pending[None](abandon)
         self._turns.append(_Turn(granted=granted))
         self.waiting += 1
@@ -227,7 +233,7 @@ class SearchQueue:
             del self._gathering[turn.kind]
         self._running_kinds.add(turn.kind)
         probes = [probe for probe in turn.probes if not probe.outcome.cancelled()]
-        work = partial(self._timed_search, turn.kind, turn.query, probes)
+        work = partial(self._timed, turn.kind, self._search, turn.query, probes)
         self._lane.run(work, lambda: None).add_done_callback(partial(self._end_batch, turn.kind, probes))
 
     def _end_batch(self, kind: Hashable, probes: Sequence[_Probe], done: asyncio.Future[Any]) -> None:

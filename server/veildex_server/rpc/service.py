@@ -19,7 +19,7 @@ from veildex_server.rpc import decode, encode, history, uploads
 from veildex_server.rpc.caller import Caller
 
 _MESSAGE_CANDIDATES_MAX = 2000  # of the largest that there can be
-_MESSAGE_BYTES = 1 << 20
+_MESSAGE_BYTES = 3 << 20  # A piece of a backup mostly fits, and so need not be copied.
 _PATTERN_BITS_DEFAULT = 4
 
 

@@ -19,7 +19,8 @@ from veildex_server.storage.rows import StoredRows
 from veildex_server.storage.segment import copying
 from veildex_server.storage.state import Gallery, State
 
-_PIECE_BYTES = 1 << 21
+_ALIGNMENT = 8
+_PIECE_BYTES = 1 << 20
 _TIME_MAX = 1 << 36  # in Unix seconds: far off, but a date that Python can show
 
 
@@ -51,13 +52,9 @@ def _bundles_of(gallery: Gallery) -> Iterator[bytes]:
     for index, segment in gallery.segments():
         piece_rows = _PIECE_BYTES // gallery.collections[index].format.row_bytes
         for rows in segment.pieces(segment.live_rows(), piece_rows):
-            yield bundle.pack({"gallery": gallery.name, "collection": index}, rows.sections())
+            yield bundle.pack({"gallery": gallery.name, "collection": index}, rows.sections(), _ALIGNMENT)
     if kept := gallery.collections[0].strangers:
-        yield bundle.pack({"strangers_of": gallery.name}, {"templates": kept.words})
-
-
-def _padded(data: bytes) -> bytes:
-    return data + bytes(-len(data) % 8)
+        yield bundle.pack({"strangers_of": gallery.name}, {"templates": kept.words}, _ALIGNMENT)
 
 
 def stream(state: State, made_at: float, missing: Sequence[str] = ()) -> Iterator[bytes]:
@@ -70,9 +67,9 @@ def stream(state: State, made_at: float, missing: Sequence[str] = ()) -> Iterato
         "galleries": [manifest.describe(gallery) for gallery in galleries],
         "missing": missing,
     }
-    yield _padded(bundle.pack(facts, {}))
+    yield bundle.pack(facts, {}, _ALIGNMENT)
     for gallery in galleries:
-        yield from map(_padded, _bundles_of(gallery))
+        yield from _bundles_of(gallery)
     totals = {
         "rows": sum(gallery.templates for gallery in galleries),
         "strangers": sum(len(kept.words) for each in galleries if (kept := each.collections[0].strangers)),
@@ -85,7 +82,7 @@ def _parse(data: memoryview, refusal: str) -> Backup:
     offset = 0
     while offset < len(data) or not bundles:
         bundles.append(bundle.read(data[offset:]))
-        offset += bundles[-1].size + -bundles[-1].size % 8
+        offset += bundles[-1].size + -bundles[-1].size % _ALIGNMENT
     header, totals = bundles[0].facts, bundles[-1].facts
     require("galleries" in header, "is not a veildex backup")
     manifest.require_known_version(header["version"], "the backup")

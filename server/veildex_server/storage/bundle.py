@@ -67,9 +67,11 @@ def write(file: IO[bytes], facts: Any, sections: Mapping[str, Section]) -> None:
     file.write(HEADER.pack(_MAGIC, total, size, digest.intdigest(), _SPARE))
 
 
-def pack(facts: Any, sections: Mapping[str, Section]) -> bytes:
+def pack(facts: Any, sections: Mapping[str, Section], alignment: int = 1) -> bytes:
+    """With zeros after it, up to a multiple of `alignment`."""
     file = io.BytesIO()
     write(file, facts, sections)
+    file.write(bytes(-file.seek(0, io.SEEK_END) % alignment))
     return file.getvalue()
 
 

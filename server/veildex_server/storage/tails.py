@@ -44,8 +44,7 @@ def _facts(format: TemplateFormat, number: int, offset: int) -> dict[str, object
 def _record(rows: StoredRows, format: TemplateFormat, number: int, offset: int) -> tuple[StoredRows, bytes]:
     """The rows as they are stored, and their bundle padded to whole pages."""
     rows = rows.with_subjects(rows.subjects.canonical()).detached()
-    record = bundle.pack(_facts(format, number, offset), rows.sections())
-    return rows, record + bytes(-len(record) % PAGE_BYTES)
+    return rows, bundle.pack(_facts(format, number, offset), rows.sections(), PAGE_BYTES)
 
 
 def _joined(tail: Segment | None, added: Segment) -> Segment:
