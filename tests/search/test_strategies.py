@@ -6,6 +6,7 @@ import pytest
 import veildex
 from search.parts import DIMENSION, KEY, block_of, collection_of, population
 from support import external, listed, random_templates
+from veildex_server.engine.comparing import most_frequent, to_words
 from veildex_server.index.planner import Question
 from veildex_server.index.searcher import Searcher
 from veildex_server.storage.rows import to_words
@@ -126,3 +127,14 @@ def test_hidden_subjects_are_never_found(embedded_client, random, strategy, hidi
     ):
         assert [each.subject for each in result.candidates] == ["visible block", "visible tail"]
         assert (result.strategy, result.truncated) == (strategy, False)
+
+
+@pytest.mark.parametrize("bits", [32, 63, 64, 65, 200, 1000])
+def test_a_rows_bin_is_its_most_frequent_window(random, bits):
+    rows = random.random((40, bits)) < random.random((40, 1))
+    words = to_words(np.packbits(rows, axis=1))
+    for width in (1, 2, 3, 4, 5, 6, 11):
+        windows = np.lib.stride_tricks.sliding_window_view(rows, width, axis=1) @ (
+            1 << np.arange(width)[::-1]
+        )
+        assert most_frequent(words, bits, width).tolist() == [np.bincount(each).argmax() for each in windows]
