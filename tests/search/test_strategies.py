@@ -6,7 +6,7 @@ import pytest
 import veildex
 from search.parts import DIMENSION, KEY, block_of, collection_of, population
 from support import external, listed, random_templates
-from veildex_server.engine.comparing import most_frequent, to_words
+from veildex_server.engine.comparing import most_frequent
 from veildex_server.index.planner import Question
 from veildex_server.index.searcher import Searcher
 from veildex_server.storage.rows import to_words

@@ -73,24 +73,35 @@ class Span(NamedTuple):
     digits: int  # of a counter
 
 
+@inline
+def _plane_and_flip(search: ProbeSearch, span: Span, bit: int) -> tuple[int, Any]:
+    """A plane's address, and what turns its bits into mismatches."""
+    return span.start + bit * span.plane_bytes, splat(-bit_of(search.probe, bit))
+
+
 @inner
 def _mark_mismatches(search: ProbeSearch, span: Span, symbol: int, next_symbol: int, target: int) -> None:
     """Write at `target` a plane that has a 1 where a row's symbol is not the probe's."""
     symbol_bits, plane_bytes, length = search.plan.symbol_bits, span.plane_bytes, span.length
-    first = span.start + symbol * symbol_bits * plane_bytes
-    value = 0
-    for bit in range(symbol_bits):
-        value |= bit_of(search.probe, symbol * symbol_bits + bit) << bit
     reach = min(4 * _AHEAD_BYTES, length)
     reach_into_next = reach - length + (next_symbol - symbol) * symbol_bits * plane_bytes
-    for offset in range(0, length, VECTOR_BYTES):
-        ahead = reach if offset + reach < length else reach_into_next
-        differs = splat(0)
-        for bit in range(symbol_bits):
-            address = first + bit * plane_bytes + offset
-            prefetch(address + ahead)
-            differs = either(differs, xor(load(address), splat(-(value >> bit & 1))))
-        store(target + offset, differs)
+    last = (symbol + 1) * symbol_bits - 1
+    for bit in range(symbol * symbol_bits, last + 1, 4):  # four planes at a time; one may come twice
+        a, flip_a = _plane_and_flip(search, span, bit)
+        b, flip_b = _plane_and_flip(search, span, min(bit + 1, last))
+        c, flip_c = _plane_and_flip(search, span, min(bit + 2, last))
+        d, flip_d = _plane_and_flip(search, span, min(bit + 3, last))
+        so_far = target if bit > symbol * symbol_bits else span.scratch + 8 * _ZEROS
+        for offset in range(0, length, VECTOR_BYTES):
+            if not search.plan.batched:
+                ahead = offset + (reach if offset + reach < length else reach_into_next)
+                prefetch(a + ahead)
+                prefetch(b + ahead)
+                prefetch(c + ahead)
+                prefetch(d + ahead)
+            differs = either(xor(load(a + offset), flip_a), xor(load(b + offset), flip_b))
+            differs = either(either(differs, xor(load(c + offset), flip_c)), xor(load(d + offset), flip_d))
+            store(target + offset, either(differs, load(so_far + offset)))
 
 
 @inline
