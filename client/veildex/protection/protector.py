@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -69,7 +69,7 @@ class Protector:
         # The server has a model of hints for these two alone, and not for a plug-in derived from them.
         hinted = kind is IomGrp or (kind is BioHash and dimension >= _HINTED_DIMENSION_MIN)
         self._hinted = self._scheme if hinted and isinstance(self._scheme, BioHash | IomGrp) else None
-        self._lone_rows_seen = itertools.count()
+        self._lone_rows_seen: Iterator[int] = itertools.count()
         if self._center is not None:
             parameters[_CENTER_CHECK] = centers.digest(self._center)
         self.format = TemplateFormat(
@@ -162,6 +162,14 @@ class Protector:
     def probe(self, embeddings: ArrayLike, *, secret: Secret | Iterable[Secret] | None = None) -> Templates:
         """The same bits as `protect` gives, with hints for approximate search if the scheme has them."""
         return self._templates(embeddings, secret, self._hinted)
+
+    def warm_up(self) -> None:
+        """Load now the quicker way to protect one embedding at a time, which otherwise stalls the 65th.
+
+        It needs Numba, and takes half a second, or some seconds the first time on a machine.
+        """
+        if self._lone_rows:
+            self._lone_rows_seen = itertools.repeat(_LONE_ROWS_MIN)
 
     def threshold(
         self,

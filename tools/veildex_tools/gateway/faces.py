@@ -111,7 +111,8 @@ class FaceReader:
 
     def _build_protectors(self, formats: Sequence[TemplateFormat]) -> None:
         for format in filter(_takes_one_face, formats):
-            self._ring.protector(format)
+            if protector := self._ring.protector(format):
+                protector.warm_up()
 
     def _from_embedding(self, face: shapes.Face, hinted: bool) -> Faces:
         return Faces(self._ring, np.array(face.embedding), secret=None, hinted=hinted, model=face.model)
