@@ -51,6 +51,7 @@ def test_refusals_go_to_a_reviewer_and_back(each_way, run, doubles):
         ("subject_a,subject_b,verdict\ns01,s02,same\ns03,s04,yes", 2, "row 3, column 'verdict'"),
         ("subject_a,subject_b,verdict\ns01,s02,same\n7,s04,same", 4, "no subject '7'"),
         ("subject_a,subject_b,distance,group,verdict\ns01,7,5,1,same", 4, "row 2: gallery 'staff' has no"),
+        ("subject_a,subject_b,distance,group,verdict\ns01,s02,5,1,same", 1, "no more alike than strangers"),
         ("subject_a,subject_b,verdict\ns01,1.23457E+12,same", 2, "rounded"),
     ],
 )

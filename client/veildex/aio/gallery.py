@@ -520,18 +520,21 @@ class Gallery:
         *,
         same: Iterable[tuple[str, str]] = (),
         different: Iterable[tuple[str, str]] = (),
+        require_alike: bool = False,
         dry_run: bool = False,
         request_id: str | None = None,
     ) -> Adjudication:
         """Merge the second of each pair in `same` into the first, and mark those in `different`: all or none.
 
-        An applicant who is the same as a subject becomes their alias. A `dry_run` changes nothing.
+        An applicant who is the same as a subject becomes their alias. With `require_alike`, merging two who
+        are no more alike than strangers raises `UnsafeChangeError`. A `dry_run` changes nothing.
         """
         request = self._write_request(
             pb.AdjudicateRequest,
             request_id,
             same=wire.pair_messages(same),
             different=wire.pair_messages(different),
+            require_alike=require_alike,
             dry_run=dry_run,
         )
         lengthy = len(request.same) + len(request.different) > enrolling.PROMPT_ROWS_MAX

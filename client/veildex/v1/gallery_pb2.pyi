@@ -384,18 +384,20 @@ class RenameSubjectResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class AdjudicateRequest(_message.Message):
-    __slots__ = ("gallery", "same", "different", "request_id", "dry_run")
+    __slots__ = ("gallery", "same", "different", "request_id", "dry_run", "require_alike")
     GALLERY_FIELD_NUMBER: _ClassVar[int]
     SAME_FIELD_NUMBER: _ClassVar[int]
     DIFFERENT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    REQUIRE_ALIKE_FIELD_NUMBER: _ClassVar[int]
     gallery: str
     same: _containers.RepeatedCompositeFieldContainer[_types_pb2.Pair]
     different: _containers.RepeatedCompositeFieldContainer[_types_pb2.Pair]
     request_id: str
     dry_run: bool
-    def __init__(self, gallery: _Optional[str] = ..., same: _Optional[_Iterable[_Union[_types_pb2.Pair, _Mapping]]] = ..., different: _Optional[_Iterable[_Union[_types_pb2.Pair, _Mapping]]] = ..., request_id: _Optional[str] = ..., dry_run: bool = ...) -> None: ...
+    require_alike: bool
+    def __init__(self, gallery: _Optional[str] = ..., same: _Optional[_Iterable[_Union[_types_pb2.Pair, _Mapping]]] = ..., different: _Optional[_Iterable[_Union[_types_pb2.Pair, _Mapping]]] = ..., request_id: _Optional[str] = ..., dry_run: bool = ..., require_alike: bool = ...) -> None: ...
 
 class AdjudicateResponse(_message.Message):
     __slots__ = ("merged", "marked", "applicants")

@@ -322,6 +322,7 @@ class Engine:
         request: WriteIdentity,
         *,
         dry_run: bool,
+        require_alike: bool,
     ) -> tuple[list[str], Effect]:
         """The ids that are not enrolled. The answer is how many pairs were merged, and how many marked."""
         applicants: list[str] = []
@@ -332,6 +333,9 @@ class Engine:
             applicants[:] = verdicts.applicants
             return verdicts.effect
 
+        if require_alike:
+            with self._store.snapshot() as state:
+                labels.require_alike(_present(state, name), same, request.check)
         if dry_run:
             verdicts = identities.weigh(_present(self._store.state, name), same, different)
             return verdicts.applicants, verdicts.effect

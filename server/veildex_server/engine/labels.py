@@ -5,14 +5,15 @@ key allows no such comparison, and `resemblance` looks at who resembles whom ins
 """
 
 from collections.abc import Sequence
+from functools import cache, partial
 
 import numpy as np
 
 from veildex.errors import UnsafeChangeError
-from veildex_server.engine import lookup, resemblance, sampling
+from veildex_server.engine import editing, lookup, resemblance, sampling
 from veildex_server.engine.first_people import FORCE
 from veildex_server.engine.probes import Probes
-from veildex_server.engine.values import CallerCheck, Mode
+from veildex_server.engine.values import CallerCheck, Mode, Pair
 from veildex_server.index.planner import Question
 from veildex_server.index.searcher import Searcher
 from veildex_server.kernels.jit import Words
@@ -41,6 +42,18 @@ def _swaps(pairs: Sequence[tuple[str, str]]) -> list[str]:
     return [f"the row labelled {label!r} looks like {other!r}" for label, other in pairs]
 
 
+def _bounds(gallery: Gallery, index: int) -> tuple[int, int]:
+    """A collection's threshold or a stand-in, and the distance past which there is hardly a mate."""
+    collection, threshold = gallery.collections[index], gallery.thresholds[index]
+    people = sampling.one_each(sampling.some_rows(collection, 128))
+    if len(people.words) < 2:
+        return collection.format.symbols, collection.format.symbols
+    typical = sampling.StrangerDistances.among(people, collection.format.symbol_bits).median
+    threshold = int(_THRESHOLD_OVER_STRANGERS * typical) if threshold is None else threshold
+    # Many mates lie beyond the threshold, and hardly any half way from there to the strangers.
+    return threshold, max(threshold, int(threshold + typical) // 2)
+
+
 def _compare(
     searcher: Searcher,
     gallery: Gallery,
@@ -58,13 +71,7 @@ def _compare(
     threshold = gallery.thresholds[index]
     if threshold is not None and to_own.max() <= threshold:
         return
-    people = sampling.one_each(sampling.some_rows(collection, 128))
-    if len(people.words) < 2:
-        return
-    typical = sampling.StrangerDistances.among(people, symbol_bits).median
-    threshold = int(_THRESHOLD_OVER_STRANGERS * typical) if threshold is None else threshold
-    # Many mates lie beyond the threshold, and hardly any half way from there to the strangers.
-    mate_limit = max(threshold, int(threshold + typical) // 2)
+    threshold, mate_limit = _bounds(gallery, index)
     unlike = np.flatnonzero(to_own > mate_limit)
     if not len(unlike):
         return
@@ -116,3 +123,25 @@ def check(
         if mismatch:
             finding = "who resembles whom among the new templates has nothing to do with the old"
             raise _refusal(gallery, finding, [repr(subject) for subject in mismatch.subjects])
+
+
+def require_alike(gallery: Gallery, pairs: Sequence[Pair], check_caller: CallerCheck) -> None:
+    """Of subjects who are to be merged. Those with no templates of one format are passed over."""
+    bounds = cache(partial(_bounds, gallery))
+    for first, second in pairs:
+        check_caller()
+        ours, theirs = gallery.find(editing.ranked([first])), gallery.find(editing.ranked([second]))
+        are_alike = [
+            sampling.distance_matrix(
+                a.words, b.words, gallery.collections[a.collection].format.symbol_bits
+            ).min()
+            <= bounds(a.collection)[1]
+            for a in ours
+            for b in theirs
+            if a.collection == b.collection
+        ]
+        if are_alike and not any(are_alike):
+            raise UnsafeChangeError(
+                f"{first!r} and {second!r} are no more alike than strangers in gallery {gallery.name!r}; "
+                f"nothing was changed. The pairs may be of another gallery, or their ids changed. {FORCE}"
+            )

@@ -213,6 +213,7 @@ class Service:
             decode.pairs(request.different),
             decode.request(request, caller),
             dry_run=request.dry_run,
+            require_alike=request.require_alike,
         )
         merged, marked = caller.wrote(effect).answer.tolist()
         return pb.AdjudicateResponse(merged=merged, marked=marked, applicants=applicants)

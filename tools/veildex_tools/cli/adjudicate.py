@@ -7,7 +7,7 @@ from veildex.errors import SubjectNotFoundError
 from veildex.files.verdicts import read_verdicts
 from veildex.names import normal
 from veildex_tools.cli.connection import with_client
-from veildex_tools.cli.options import gallery_argument, yes_option
+from veildex_tools.cli.options import force_option, gallery_argument, yes_option
 from veildex_tools.cli.output import confirm, counted, say
 from veildex_tools.cli.reading import encoding_option
 
@@ -19,9 +19,12 @@ _NAMED_MAX = 5
 @click.argument("file", type=click.Path(allow_dash=True))
 @encoding_option
 @click.option("--dry-run", is_flag=True, help="Only say what would change.")
+@force_option
 @yes_option
 @with_client
-def adjudicate(client: Client, name: str, file: str, encoding: str | None, dry_run: bool, yes: bool) -> None:
+def adjudicate(
+    client: Client, name: str, file: str, encoding: str | None, dry_run: bool, force: bool, yes: bool
+) -> None:
     """Apply the verdicts in FILE, all or none.
 
     FILE has the columns subject_a, subject_b and verdict, and may come from `dedupe` or `enrol --refusals`.
@@ -35,7 +38,9 @@ def adjudicate(client: Client, name: str, file: str, encoding: str | None, dry_r
     gallery, rows = client.gallery(name), read_verdicts(file, encoding=encoding)
     same = [(row.subject_a, row.subject_b) for row in rows if row.verdict == "same"]
     different = [(row.subject_a, row.subject_b) for row in rows if row.verdict == "different"]
-    foreseen = gallery.adjudicate(same=same, different=different, dry_run=True)
+    # `dedupe` lists only people who are alike. If they are not, these ids are of others.
+    require_alike = not force and any(row.from_dedupe for row in rows)
+    foreseen = gallery.adjudicate(same=same, different=different, require_alike=require_alike, dry_run=True)
     applicants = set(foreseen.applicants)
     for row in rows:
         unknown = applicants.intersection(map(normal, (row.subject_a, row.subject_b)))

@@ -50,8 +50,8 @@ MEANINGS = {
     Exit.DONE: "Done. `identify` also ends so when a probe is a stranger.",
     Exit.FAILED: "Refused or failed: a wrong key or token, a name that is taken, a full disk, damage.",
     Exit.BAD_INPUT: "The command line or an input file is wrong.",
-    Exit.NO: "The answer is no: `verify` did not match, `enrol --if-new` refused somebody, or `renew` "
-    "left subjects pending.",
+    Exit.NO: "The answer is no: `verify` did not match, `enrol --if-new` refused somebody, `renew` "
+    "left subjects pending, or `subject export` lacks a member's history.",
     Exit.NOT_FOUND: "There is no such data folder, gallery, subject or enrolment.",
     Exit.UNAVAILABLE: "The server is unreachable, overloaded or late, or an extra is not installed.",
     Exit.INTERRUPTED: "Interrupted by Ctrl-C.",
