@@ -11,6 +11,7 @@ from cluster.members import Cluster, Etcd
 from operations.tools import bare, ending, eventually
 from reliability.test_erasure import found
 from support import external, ids, random_templates
+from veildex import renewal
 from veildex.v1 import gallery_pb2, token_pb2
 from veildex_server.storage import manifest
 
@@ -234,3 +235,26 @@ def test_a_visitor_expires_on_a_follower_that_has_no_leader(trio, random):
         assert gallery.identify(face) or time.time() >= end
         time.sleep(max(end - time.time(), 0))
         assert not gallery.identify(face) and gallery.subjects() == []
+
+
+def test_a_renewal_from_templates_outlives_the_leader(trio, random, monkeypatch):
+    monkeypatch.setattr(renewal, "_PAGE_SUBJECTS", 6)
+    old, new = (veildex.Key(bytes([byte] * 32)) for byte in range(2))
+    faces, protector, commits = random.standard_normal((30, 64)), veildex.Protector(old, dimension=64), []
+
+    def kill_after_two_pages(count):
+        commits.append(count)
+        if len(commits) == 2:
+            trio["a"].kill()
+
+    with trio.connect() as client:
+        gallery = client.create_gallery("staff", protector.format, threshold=500)
+        gallery.enrol(ids(30), protector.protect(faces))
+        assert renewal.renew_from_templates(gallery, old, new, progress=kill_after_two_pages) == 30
+    assert not trio["a"].is_running
+    for name in "bc":
+        with trio[name].connect() as client:
+            gallery = client.gallery("staff")
+            results = gallery.identify_many(veildex.Protector(new, dimension=64).probe(faces))
+            assert [each.match.subject for each in results] == ids(30)
+            assert (gallery.info().templates, gallery.info().renewals_from_templates) == (30, 1)
