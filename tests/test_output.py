@@ -116,3 +116,10 @@ def test_a_file_that_appears_meanwhile_is_not_overwritten(any_system, folder):
         file.write(b"ours")
         (folder / "file").write_bytes(b"theirs")
     assert contents(folder) == {"file": b"theirs"}
+
+
+def test_a_key_is_never_overwritten(tmp_path):
+    (key := veildex.Key.generate()).save(path := tmp_path / "staff.key")
+    with pytest.raises(veildex.AlreadyExistsError, match="is a key"), private_file(path, overwrite=True):
+        pass
+    assert veildex.Key.load(path).id == key.id

@@ -18,6 +18,7 @@ from veildex.errors import AlreadyExistsError, InvalidInputError, StorageError
 if sys.platform != "win32":
     import fcntl
 
+KEY_FILE_PREFIX = "veildex-key-1"
 _DRAFT_PREFIX = ".veildex-draft-"
 _OWNER_ONLY = 0o600
 _OPEN_FILES = "/proc/self/fd"
@@ -42,6 +43,8 @@ def private_file(
     try:
         if path.exists() and not path.is_file():
             raise InvalidInputError(f"{path} is a folder, device or pipe; name a file")
+        if path.exists() and _is_key_file(path):
+            raise AlreadyExistsError(f"{path} exists already and is a key, which is never overwritten")
         if path.exists() and not overwrite:
             raise FileExistsError
         _remove_abandoned_drafts(path.parent)
@@ -62,10 +65,15 @@ def private_file(
         sync_folder(path.parent)
     except FileExistsError:
         raise AlreadyExistsError(
-            f"{path} exists already; choose another name, or ask to overwrite it"
+            f"{path} exists already; choose another name, or overwrite it (--overwrite, or overwrite=True)"
         ) from None
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _is_key_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(KEY_FILE_PREFIX)) == KEY_FILE_PREFIX.encode()
 
 
 def _open_nameless(folder: Path) -> int | None:

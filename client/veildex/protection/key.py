@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Self
 
 from veildex.errors import AlreadyExistsError, InvalidInputError, KeyFileError, StorageError
-from veildex.output import private_file
+from veildex.output import KEY_FILE_PREFIX, private_file
 
 _KEY_BYTES = 32
 _FILE_BYTES_MAX = 1024
-_FILE_PREFIX = "veildex-key-1"
 
 
 class Key:
@@ -61,7 +60,7 @@ class Key:
         """Write a new file that only its owner can read. It appears whole or not at all."""
         try:
             with private_file(path) as file:
-                file.write(f"{_FILE_PREFIX}:{self._material.hex()}:{self.id}\n".encode())
+                file.write(f"{KEY_FILE_PREFIX}:{self._material.hex()}:{self.id}\n".encode())
         except AlreadyExistsError:
             raise KeyFileError(
                 f"{path} already exists, and a key is never overwritten; choose another path"
@@ -76,11 +75,11 @@ class Key:
                 prefix, _, body = file.read(_FILE_BYTES_MAX).strip().lower().partition(":")
         except OSError as error:
             raise KeyFileError(f"cannot read the key file {path}: {error.strerror}") from None
-        if prefix != _FILE_PREFIX:
+        if prefix != KEY_FILE_PREFIX:
             if re.fullmatch(r"veildex-key-\d+", prefix):
                 raise KeyFileError(f"expected a key file of version 1, but {path} is not; upgrade veildex")
             raise KeyFileError(
-                f"expected {path} to start with '{_FILE_PREFIX}:'; `veildex key new FILE` makes a key file"
+                f"expected {path} to start with '{KEY_FILE_PREFIX}:'; `veildex key new FILE` makes a key file"
             )
         parts = re.fullmatch(r"([0-9a-f]{64}):([0-9a-f]{16})", body)
         if not parts or (key := cls(bytes.fromhex(parts[1]))).id != parts[2]:
