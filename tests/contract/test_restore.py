@@ -118,12 +118,15 @@ def test_a_drop_is_repeated_and_a_namesake_is_not_confused(client, site, random)
     assert (staff.dropped, staff.subjects) == (False, 1)
 
 
-def test_another_servers_log_deletes_nobody(site, random):
+def test_another_servers_log_is_refused(site, random):
     with veildex.open(site.folder / "elsewhere") as other:
         gallery = other.create_gallery("staff", OLD)
         gallery.enrol(ids(30_000), random_templates(random, 30_000, OLD))
         gallery.delete(*ids(30_000))
-    assert site.restore(audit_folder=site.folder / "elsewhere").galleries[0].deleted == []
+    with pytest.raises(veildex.InputFileError, match="another data folder's"):
+        site.restore(audit_folder=site.folder / "elsewhere")
+    assert not (site.folder / "restored").exists()
+    assert site.restore(audit_folder=[site.folder / "elsewhere", site.log]).galleries[0].deleted == []
 
 
 def test_a_folder_with_no_log_is_refused(site):

@@ -6,7 +6,7 @@ and its line says which succeeded which. Following that back gives the ids that 
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -111,6 +111,16 @@ def _lines_of(path: Path) -> Iterator[audit.Fields]:
         raise InputFileError(f"nothing was restored: {path} has a line that is not an audit record") from None
 
 
+def _require_own_log(folders: Sequence[Path], gallery_ids: Collection[str]) -> None:
+    """Another folder's log would repeat nothing, and deleted people would return unannounced."""
+    lines = (line for folder in folders for path in audit.files_in(folder) for line in _lines_of(path))
+    if not any(line.get("gallery_id") in gallery_ids for line in lines):
+        raise InputFileError(
+            "nothing was restored: the audit log has later writes, but never names a gallery of this backup, "
+            "so it seems to be another data folder's; give the right one, or none"
+        )
+
+
 def read(folders: Sequence[Path], since: float | None, gallery_ids: Mapping[str, str]) -> History:
     """`since` is when the backup was made, if that is known, and `gallery_ids` are of its galleries."""
     history = History({name: LaterChanges() for name in gallery_ids})
@@ -131,6 +141,8 @@ def read(folders: Sequence[Path], since: float | None, gallery_ids: Mapping[str,
         history.writes += 1
         to_follow.append((made_at, line if "gallery_id" in line else _upgraded(line)))
 
+    if history.writes and gallery_ids and all(gallery_ids.values()):  # Galleries of format 1 have no id.
+        _require_own_log(folders, gallery_ids.values())
     lineages = {name: _Lineage() for name in gallery_ids}
     # Calls end, and so are logged, in another order than their writes were made in.
     for _, line in sorted(to_follow, key=lambda each: each[0]):

@@ -79,7 +79,8 @@ def read_header(data: bytes | memoryview) -> tuple[int, int, int]:
     """The size, the table's offset and the checksum."""
     require(len(data) >= HEADER.size, "is cut short")
     magic, size, table_at, checksum, spare = HEADER.unpack_from(data)
-    require(magic == _MAGIC and spare == _SPARE and HEADER.size <= table_at < size, "has a damaged header")
+    require(magic == _MAGIC, "has a damaged header, or is another kind of file")
+    require(spare == _SPARE and HEADER.size <= table_at < size, "has a damaged header")
     return size, table_at, checksum
 
 
