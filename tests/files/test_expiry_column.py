@@ -101,3 +101,9 @@ def test_files_of_templates_keep_it(tmp_path):
     (tmp_path / "a.jsonl").write_text(stream.getvalue())
     [read] = veildex.files.read_batches("a.jsonl")
     assert read.expires_at == [None, HALF_PAST_FIVE]
+
+
+def test_dates_that_few_subjects_have_are_no_id(tmp_path, random):
+    table = pd.DataFrame(random.standard_normal((3, 16))).add_prefix("e")
+    table.assign(id=["a7", "a8", "a9"], until=["", "2027-04-03", ""]).to_csv(tmp_path / "r.csv", index=False)
+    assert veildex.read_embeddings(tmp_path / "r.csv", labels_required=True).subjects == ["a7", "a8", "a9"]

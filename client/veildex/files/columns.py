@@ -186,7 +186,8 @@ def _possible_subjects(columns: list[_Column], *, has_header: bool) -> list[_Col
         is_constant = _distinct(column) == 1 and not re.search(r"(?i)class|id$|name$", column.name)
         if is_constant and people and (_distinct(people) > 1 or column.name.startswith(OUTER)):
             return False  # One value for everybody describes the file.
-        return not all(_DATE_OR_IMAGE.fullmatch(str(cell)) for cell in column.cells)
+        filled = [cell for cell in column.cells if cell not in ("", None)] or column.cells
+        return not all(_DATE_OR_IMAGE.fullmatch(str(cell)) for cell in filled)
 
     texts = [column for column in columns if column.kind is Kind.TEXT and _distinct(column) > 1]
     return (
