@@ -99,3 +99,13 @@ def test_a_renewal_from_templates_is_refused_if_its_subject_has_changed(gallery,
     gallery.finish_renewal()
     gallery.configure(threshold=50)
     assert gallery.info().renewals_from_templates == 1
+
+
+def test_a_visitor_under_an_employees_id_does_not_erase_them(gallery, templates):
+    gallery.enrol(["staff", "guest"], templates[:2], expires_at=[None, 4e9])
+    with pytest.raises(veildex.UnsafeChangeError, match="'staff' is enrolled already with no expiry"):
+        gallery.enrol(["new", "staff"], templates[2:4], expires_at=4e9)
+    assert (gallery.subject("staff").expires_at, gallery.info().templates) == (None, 2)
+    gallery.enrol(["new", "guest", "staff"], templates[2:5], expires_at=[4e9, 4e9 + 60, None])
+    gallery.enrol("staff", templates[5], expires_at=4e9, force=True)
+    assert gallery.subject("staff").expires_at.timestamp() == 4e9

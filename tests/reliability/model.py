@@ -246,7 +246,8 @@ class Workload:
 
     def _enrol(self, model, low=1, high=4):
         subjects = [self._subject() for _ in range(self.random.randint(low, high))]
-        return self._add(model, subjects, "enrol", **self._details())
+        details = self._details()
+        return self._add(model, subjects, "enrol", force="expires_at" in details, **details)
 
     def _enrol_many(self, model):
         return len(model.rows) < 300 and self._enrol(model, 17, 70)

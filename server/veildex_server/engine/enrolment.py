@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from veildex.errors import EnrolmentNotFoundError, FormatMismatchError
+from veildex.errors import EnrolmentNotFoundError, FormatMismatchError, UnsafeChangeError
 from veildex.templates import TemplateFormat
 from veildex_server.engine import expiry, first_people, settling
 from veildex_server.engine.galleries import require_renewal
@@ -110,6 +110,16 @@ def _effect(rows: StoredRows, ids: Ints, going: list[Selection], settled: Settle
     return effect
 
 
+def _require_nobody_begins_to_expire(subjects: Texts, is_concerned: Mask) -> None:
+    """A visitor who was given an employee's id would have the employee erased."""
+    if is_concerned.any():
+        first, count = subjects.entry(int(is_concerned.argmax())), np.count_nonzero(is_concerned)
+        raise UnsafeChangeError(
+            f"{first!r} is enrolled already with no expiry, and would be erased at this one ({count:,} such "
+            f"in all); nothing was changed. Give a visitor an id of their own. {first_people.FORCE}"
+        )
+
+
 def enrol(draft: Draft, name: str, format: TemplateFormat, rows: StoredRows, options: EnrolOptions) -> Effect:
     """The answer is each row's enrolment id. `rows` are as `StagedRows` gives them."""
     gallery = current(draft.state, name, format, options.mode)
@@ -130,6 +140,8 @@ def enrol(draft: Draft, name: str, format: TemplateFormat, rows: StoredRows, opt
     if not options.force:
         first_people.check(gallery, rows)
     settled = Settled(rows, stored, keep_groups=options.keep_groups)
+    if stored and options.mode == Mode.ADD and not options.force:
+        _require_nobody_begins_to_expire(subjects, known & settled.first_expiring())
 
     timed = rows.with_columns({ENROLLED_AT: times})
     ids, fresh = _number(draft, timed, [each for each in stored if each.collection == newest])

@@ -195,7 +195,7 @@ class _Difference:
             draft.mutate(self.gallery, kill=updating, add=rewritten)
 
         def enrol(owners: Mask, mode: Mode) -> Effect:
-            options = EnrolOptions(mode, force=force)
+            options = EnrolOptions(mode, force=force or mode == Mode.ADD)  # A roster may begin an expiry.
             return (
                 enrolment.enrol(draft, name, format, self.rows_of(owners), options)
                 if owners.any()

@@ -137,6 +137,14 @@ class Settled:
     def applied_to(self, rows: StoredRows, owners: NDArray[Any]) -> StoredRows:
         return rows.with_columns({name: each.after.take(owners) for name, each in self._details.items()})
 
+    def first_expiring(self) -> Mask:
+        """For each owner, whether they gain an expiry where they had none."""
+        if not (expiry := self._details.get("expires_at")):
+            return np.zeros_like(self.changed)
+        had_none = np.array([not text for text in expiry.before.table()])[expiry.before.codes]
+        gains: Mask = had_none & expiry.changed
+        return gains
+
     def earlier_enrolments(self, *detail_names: str) -> Ints | None:
         """Of the subjects for whom one of these details changes."""
         masks = [self._details[name].changed for name in detail_names if name in self._details]
