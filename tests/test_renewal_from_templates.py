@@ -215,3 +215,17 @@ def test_real_faces_lose_little_and_cannot_be_linked(embedded_client, lfw):
         for each in (ideal, after)
     )
     assert missed <= ideal_missed + 0.02
+
+
+def test_a_retired_key_never_returns(embedded_client, faces, tmp_path):
+    gallery = enrolled(embedded_client, faces)
+    renew_from_templates(gallery, OLD, NEW)
+    renew_from_templates(gallery, NEW, THIRD)
+    embedded_client.backup(tmp_path / "backup")
+    veildex.restore(tmp_path / "backup", tmp_path / "restored")
+    with veildex.open(tmp_path / "restored") as restored:
+        for each in (gallery, restored.gallery("staff")):
+            for retired in (OLD, NEW):
+                with pytest.raises(veildex.RenewalError, match="renewed away from this key"):
+                    renew_from_templates(each, THIRD, retired)
+            assert who(each, faces, THIRD) == ids(40)

@@ -121,7 +121,9 @@ def protectors(
     if not isinstance(new_key, Key):
         raise InvalidInputError(f"expected the new key as a Key, received {type(new_key).__name__}")
     if new_key.id == old_format.key_id:
-        raise RenewalError("the gallery has this key already; a renewal needs a new one")
+        raise RenewalError(
+            "the gallery has this key already, so a renewal to it is done; another needs a new key"
+        )
     old = Protector.for_format(old_key, old_format)
     new = Protector(
         new_key,

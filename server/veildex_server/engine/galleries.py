@@ -132,6 +132,11 @@ def begin_renewal(draft: Draft, name: str, format: TemplateFormat, threshold: in
         raise RenewalError(
             f"gallery {name!r} has this key already; a renewal needs a new one, such as key.derive(...)"
         )
+    if format.key_id in old.retired_keys:
+        raise RenewalError(
+            f"gallery {name!r} was renewed away from this key, and its old templates would match again; "
+            "a renewal needs a key that the gallery has never had"
+        )
     # Which strangers match depends on the key, so the new format has the calibration but not its promise.
     calibration = old.calibration and old.calibration._replace(inherited=True)
     if threshold is not None:
@@ -144,7 +149,8 @@ def begin_renewal(draft: Draft, name: str, format: TemplateFormat, threshold: in
         raise RenewalError(
             f"more than the key changes ({changes}), so the renewal needs a threshold of its own"
         )
-    draft.put(replace(gallery, collections=(old, new)))
+    retired_keys = (*old.retired_keys, old.format.key_id) if old.format.key_id else old.retired_keys
+    draft.put(replace(gallery, collections=(old, replace(new, retired_keys=retired_keys))))
     return Effect(threshold=new.threshold)
 
 

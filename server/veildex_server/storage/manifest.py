@@ -81,6 +81,7 @@ def describe(gallery: Gallery) -> dict[str, Any]:
             "threshold": each.threshold,
             "calibration": each.calibration,
             "renewals_from_templates": each.renewals_from_templates,
+            "retired_keys": each.retired_keys,
         }
         for each in gallery.collections
     ]
@@ -101,7 +102,10 @@ def _collection(values: Mapping[str, Any]) -> Collection:
     calibration = None if values["calibration"] is None else _calibration(values["calibration"])
     threshold = None if threshold is None else whole(threshold, 0, format.symbols)
     renewals = whole(values.get("renewals_from_templates", 0), 0, 1 << 31)
-    return Collection(format, threshold, calibration, renewals_from_templates=renewals)
+    retired_keys = tuple(map(str, values.get("retired_keys", ())))
+    return Collection(
+        format, threshold, calibration, renewals_from_templates=renewals, retired_keys=retired_keys
+    )
 
 
 def from_description(values: Mapping[str, Any]) -> Gallery:

@@ -36,6 +36,7 @@ class Collection:
     segments: tuple[Segment, ...] = ()
     strangers: Strangers | None = None  # that the calibration kept
     renewals_from_templates: int = 0
+    retired_keys: tuple[str, ...] = ()  # the ids of the gallery's earlier keys
 
     @cached_property
     def live_count(self) -> int:

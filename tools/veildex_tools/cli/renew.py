@@ -196,7 +196,9 @@ def _new_format(
     if not key and settings.scheme != "sign":
         raise click.UsageError("give the key to move to as --new-key FILE; `veildex key new FILE` makes one")
     if key and key.id == old.key_id:
-        raise RenewalError("the gallery has this key already; a renewal needs a new one")
+        raise RenewalError(
+            "the gallery has this key already, so a renewal to it is done; another needs a new key"
+        )
     settings, dimension = settings.over(old), first.values.shape[1]
     if settings.model == old.model and old.dimension not in (0, dimension):
         raise FormatMismatchError(
