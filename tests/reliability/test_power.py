@@ -23,7 +23,7 @@ NEEDED = {
     "folder in _write_rows",
     "lmdb in LMDB's commit",
     "fresh in LMDB's commit",
-    "folder in rewrite_catalog",
+    "folder in _use_fresh_catalog",
     "folder in sync_parents",
     "folder in _recover",
     "file in private_file",
