@@ -138,10 +138,11 @@ def test_from_templates_completes_a_renewal_and_changes_the_width(staff, run, ma
     save_part(slice(5, None))
     run("renew staff part.npz --new-key b.key --bits 512 --cosine-similarity 0.7", 3)
     assert "Renewed 5 subjects" in run(f"{FROM_TEMPLATES} -y").stderr
-    run("renew staff --from-templates --key b.key --new-key a.key -y --bits 1024 --cosine-similarity 0.5")
+    run("key new c.key")
+    run("renew staff --from-templates --key b.key --new-key c.key -y --bits 1024 --cosine-similarity 0.5")
     [info] = run("info staff --json").records
     assert (info["bits"], info["threshold"]) == (1024, 341)  # 60 degrees of 180
-    assert matches() == RIGHT
+    assert matches("--key c.key") == RIGHT
 
 
 def test_from_templates_refuses_narrow_templates_unless_forced(run):
