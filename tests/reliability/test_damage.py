@@ -141,11 +141,12 @@ def test_damage_anywhere_in_the_catalog_is_harmless_or_named(folder, workload):
             outcomes["folder_refused"] += 1
             continue
         with db:
+            findings = db.check()  # A rotten key in a branch page hides a record from lookups alone.
             if any(each.damage for each in state_of(db).galleries.values()):
                 assert_refused_by_name(db, workload)
                 outcomes["gallery_refused"] += 1
             else:
-                outcomes["reported" if db.check() else "harmless"] += 1
+                outcomes["reported" if findings else "harmless"] += 1
                 db.purge()
                 workload.verify(db)
         veildex.open(copy).close()
