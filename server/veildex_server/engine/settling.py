@@ -141,8 +141,7 @@ class Settled:
         """For each owner, whether they gain an expiry where they had none."""
         if not (expiry := self._details.get("expires_at")):
             return np.zeros_like(self.changed)
-        had_none = np.array([not text for text in expiry.before.table()])[expiry.before.codes]
-        gains: Mask = had_none & expiry.changed
+        gains: Mask = (expiry.before.codes == _BLANK) & expiry.changed
         return gains
 
     def earlier_enrolments(self, *detail_names: str) -> Ints | None:
