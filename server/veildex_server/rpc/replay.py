@@ -141,8 +141,10 @@ def read(folders: Sequence[Path], since: float | None, gallery_ids: Mapping[str,
         history.writes += 1
         to_follow.append((made_at, line if "gallery_id" in line else _upgraded(line)))
 
-    if history.writes and gallery_ids and all(gallery_ids.values()):  # Galleries of format 1 have no id.
-        _require_own_log(folders, gallery_ids.values())
+    ids = set(gallery_ids.values())
+    is_own_log = any(line["gallery_id"] in ids for _, line in to_follow)
+    if history.writes and not is_own_log and ids and all(ids):  # Galleries of format 1 have no id.
+        _require_own_log(folders, ids)
     lineages = {name: _Lineage() for name in gallery_ids}
     # Calls end, and so are logged, in another order than their writes were made in.
     for _, line in sorted(to_follow, key=lambda each: each[0]):
