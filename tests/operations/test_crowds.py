@@ -170,7 +170,11 @@ def test_every_refusal_of_a_crowd_is_an_overload_and_is_counted(tmp_path):
                     server.process.send_signal(signal.SIGCONT)
                 return Counter([(await call.code()).name for call in calls])
 
-        codes = asyncio.run(crowd())
+        codes = Counter()
+        for _ in range(5):  # On a busy machine a crowd can arrive so thinly that all of it is served.
+            codes += asyncio.run(crowd())
+            if set(codes) != {"OK"}:
+                break
         assert set(codes) == {"OK", "RESOURCE_EXHAUSTED"}
         assert metric(server, "veildex_refused_calls_total", reason="overload") == codes["RESOURCE_EXHAUSTED"]
 
